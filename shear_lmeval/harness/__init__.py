@@ -1,0 +1,1 @@
+"""The only code that imports lm-eval: registration, the model class and the tasks."""
