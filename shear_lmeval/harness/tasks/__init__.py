@@ -1,0 +1,1 @@
+"""The classes behind the YAML files in `tasks/`."""

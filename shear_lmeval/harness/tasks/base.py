@@ -1,0 +1,100 @@
+"""What all our tasks share: repeats, generation settings, and one grading pass over every sample."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any, ClassVar
+
+import datasets
+from lm_eval.api.metrics import mean
+from lm_eval.api.task import ConfigurableTask
+
+from shear_lmeval.errors import ShearError
+from shear_lmeval.harness.tasks import decoding, scoring
+from shear_lmeval.harness.tasks.scoring import Grade, Sample
+
+Doc = dict[str, Any]
+
+
+class ShearTask(ConfigurableTask):
+    """Subclasses load their documents and grade them; `columns` is the place to report more.
+
+    The YAML names the subclass under `class:`, and needs no `metric_list` or `filter_list`.
+    `self.config.metadata` holds the YAML's metadata, the model's arguments and `--metadata`.
+    """
+
+    headline: ClassVar[str]  # the name of the share of samples that are correct
+    votable: ClassVar[bool] = False  # whether two answers can be compared, and so voted on
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        config = {"test_split": "test", "metric_list": [], **config}
+        config.pop("class", None)
+        repeats = config.setdefault("metadata", {}).get("repeats", config.get("repeats", 1))
+        super().__init__(config=config | {"repeats": decoding.count("repeats", repeats)})
+
+    @abstractmethod
+    def load_docs(self) -> list[Doc]:
+        """The problems. Each is logged whole."""
+
+    @abstractmethod
+    def grade(self, docs: list[Doc], samples: list[list[Sample]]) -> list[list[Grade]]:
+        """Grade `samples[i]` against `docs[i]`. One call has all of this process's documents."""
+
+    def columns(self, doc: Doc, grades: list[Grade]) -> dict[str, float]:
+        """One problem's values."""
+        return {
+            self.headline: fmean(grade.correct for grade in grades),
+            **scoring.pass_columns(grades),
+            **scoring.explaining_columns(grades),
+        }
+
+    def download(self, dataset_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self.dataset = {self.config.test_split: datasets.Dataset.from_list(self.load_docs())}
+
+    def set_config(self, key: str, value: Any, update: bool = False) -> None:
+        if key == "generation_kwargs" and update:
+            value, update = decoding.overridden(self.config.generation_kwargs, value), False
+        super().set_config(key, value, update)
+
+    def build_all_requests(self, **kwargs: Any) -> None:
+        if self.config.repeats > 1 and not decoding.samples(self.config.generation_kwargs):
+            raise ShearError(
+                f"{self.config.task}: repeats={self.config.repeats} with greedy decoding would give the same "
+                f"response every time. Sample with {decoding.HOW_TO_SAMPLE}."
+            )
+        if subset := kwargs.get("samples"):
+            subset[:] = sorted(set(subset))  # in place: the harness labels the logged rows from this list
+        # The request cache would replay another run's settings, repeats or data file.
+        super().build_all_requests(**kwargs | {"cache_requests": False})
+
+    def apply_filters(self) -> None:
+        for request in self.instances:
+            del request.resps[request.repeats :]  # the padding that evens out several processes
+        if self._predict_only:
+            super().apply_filters()
+            return
+        samples = [
+            [Sample(response, request.args[0]) for response in request.resps] for request in self.instances
+        ]
+        graded = self.grade([request.doc for request in self.instances], samples)
+        for request, grades in zip(self.instances, graded, strict=True):
+            request.filtered_resps["none"] = grades
+
+    def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
+        if self._predict_only:
+            return super().process_results(doc, results)
+        [grades] = results
+        if isinstance(grades, str):  # a bare response, as other tasks take it
+            [grades] = self.grade([doc], [[Sample(grades)]])
+        columns = self.columns(doc, grades)
+        self._higher_is_better |= {name: name not in scoring.LOWER_IS_BETTER for name in columns}
+        return columns
+
+    def aggregation(self) -> dict[str, Callable[..., Any]]:
+        """The harness gives its own `mean` a standard error over problems."""
+        return defaultdict(lambda: mean, super().aggregation(), timeouts=sum)
+
+    @property
+    def _predict_only(self) -> bool:
+        return "bypass" in self._metric_fn_list
