@@ -1,0 +1,204 @@
+"""Whether two answers are the same: shapes are matched here, and formulas by value or by math-verify."""
+
+import re
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+
+from . import limits, numeric, symbolic, units
+from .notation import normalize, squeeze, words
+from .numerals import THOUSANDS, decimal, rational
+from .structure import Answer, Choice, Numeral, Ordered, Region, Relation, Scalar, Several, Word, read
+
+_GROUPED = re.compile(rf"(?<![\d.])(?<!\d,){THOUSANDS}(?!,?\d)")
+_FUNCTION_OF = re.compile(r"(\w)\(([a-z])\)")
+_RATIO = re.compile(r"([\d.]+) ?: ?([\d.]+)")
+# Commands that the numeric evaluator leaves to math-verify. A formula with any other is not a value.
+_SYMBOLIC = re.compile(
+    r"\||!!|\\(?:sum|prod|int|lim|gcd|lcm|max|min|det|begin|mod|bmod|arc|Gamma|cap|setminus|text\{(?:lcm|gcd))"
+)
+
+
+def math_equal(
+    prediction: str | None, gold: str, *, tolerance: float | None = None, unit: str | None = None
+) -> bool:
+    """Whether `prediction` is the answer `gold`, however either is written.
+
+    Numbers must agree exactly unless `tolerance` allows an absolute difference. `unit` is the gold's
+    unit, which the prediction may give or omit. A pair that hits a limit is unequal: see `timeouts`.
+    """
+    if prediction is None:
+        return False
+    try:
+        return _equal(prediction.strip(), gold.strip(), tolerance or 0, unit or "")
+    except (limits.Runaway, RecursionError) as cause:
+        limits.record(prediction, gold, cause)
+        return False
+
+
+def group_answers(answers: Sequence[str | None]) -> list[int | None]:
+    """For each answer, the index of the earliest answer equal to it; None where there is no answer.
+
+    Only the first of each group is compared, so an index always points at an answer that points at itself.
+    """
+    leaders: list[tuple[int, str]] = []
+    group: dict[str | None, int | None] = {None: None}
+    for index, answer in enumerate(answers):
+        if answer is not None and answer not in group:
+            group[answer] = next((i for i, leader in leaders if math_equal(answer, leader)), index)
+            if group[answer] == index:
+                leaders.append((index, answer))
+    return [group[answer] for answer in answers]
+
+
+@lru_cache(maxsize=65536)
+def _equal(prediction: str, gold: str, tolerance: float, unit: str) -> bool:
+    if prediction == gold:
+        return bool(gold)
+    allowed = Fraction(str(tolerance))
+    if (x := decimal(prediction)) is not None and (y := decimal(gold)) is not None:
+        return abs(x - y) <= allowed
+    if max(len(prediction), len(gold)) > limits.MAX_LENGTH:
+        raise limits.Runaway("an answer is too long")
+    comparison = _Comparison(allowed)
+    return any(comparison.same(a, b) for a in _readings(prediction, unit) for b in _readings(gold, unit))
+
+
+@lru_cache(maxsize=16384)
+def _readings(text: str, unit: str) -> tuple[Answer, ...]:
+    """What `text` may mean: `100,200` is one number or two."""
+    text = normalize(text)
+    if unit := words(normalize(unit)) if unit else "":
+        text = re.sub(rf"(?<=[\d}} ]){re.escape(unit)}$", "", text).strip()
+        if unit in ("%", r"^\circ") or units.unit_name(unit):
+            bare = not isinstance(answer := read(text), Scalar) or answer.text != text
+            text += "" if bare else unit if unit in ("%", r"^\circ") else rf" \text{{{unit}}}"
+    if not text:
+        return ()
+    joined = _GROUPED.sub(lambda number: number[0].replace(",", ""), text)
+    if joined == text or re.fullmatch(rf"[(\[]-?{THOUSANDS}[)\]]", text):
+        return (read(text),)
+    return (read(joined),) if re.search(r",0\d\d", text) else (read(joined), read(text))
+
+
+class _Comparison:
+    """One call of `math_equal`: its tolerance, and the time that it has left."""
+
+    def __init__(self, tolerance: Fraction) -> None:
+        self.tolerance = tolerance
+        self.deadline = time.monotonic() + limits.SECONDS
+
+    def same(self, a: Answer, b: Answer) -> bool:
+        if a == b:
+            return True
+        if time.monotonic() > self.deadline:
+            raise limits.Runaway("out of time")
+        verdict = self.by_shape(a, b)
+        return bool(self.by_shape(b, a) if verdict is None else verdict)
+
+    def by_shape(self, a: Answer, b: Answer) -> bool | None:
+        """None where there is no rule for this order of the two shapes."""
+        match a, b:
+            case Scalar(), Scalar():
+                return self.quantities(a, b)
+            case Relation(), Relation():
+                return self.relations(a, b)
+            case Several(), Several():
+                return self.in_any_order(a.items, b.items)
+            case Ordered(), Ordered():
+                same_ends = a.brackets == b.brackets or len(a.items) > 2
+                return same_ends and self.in_order(a.items, b.items)
+            case Region(), Region():
+                return self.in_order(_intervals(a), _intervals(b))
+            case Choice(), Choice():
+                return a.letter == b.letter
+            case Choice(value=None), Scalar():
+                return a.letter == b.text.upper()
+            case (Choice(value=value) | Relation(value=value), _) if value is not None:
+                return self.same(value, b)
+            case Several(items=[only]), _:
+                return self.same(only, b)
+            case Several(items=[]), Word():
+                return bool(re.fullmatch(r"none|empty set|no (?:real )?solutions?", b.text))
+            case Several(braces=False), Ordered(brackets="()"):
+                return self.in_order(a.items, b.items)
+            case Region(), Ordered():
+                return self.in_order(_intervals(a), [b])
+            case Numeral(), Scalar():
+                return a.digits == squeeze(b.text).lstrip("0")
+            case Word(), Scalar():
+                return a.text == b.text.lower()
+        return None
+
+    def in_order(self, a: Sequence[Answer], b: Sequence[Answer]) -> bool:
+        return len(a) == len(b) and all(map(self.same, a, b))
+
+    def in_any_order(self, a: Sequence[Answer], b: Sequence[Answer]) -> bool:
+        if len(a) != len(b):
+            return False
+        shared = _names(a) & _names(b)
+        left = list(b)
+        for item in a:
+            # x = 1, y = 2 is not x = 2, y = 1.
+            fits = (x for x in left if len(_names([item, x]) & shared) < 2 and self.same(item, x))
+            if (partner := next(fits, None)) is None:
+                return False
+            left.remove(partner)
+        return True
+
+    def relations(self, a: Relation, b: Relation) -> bool:
+        if squeeze(a.text) == squeeze(b.text):
+            return True
+        different_axes = a.name != b.name and {a.name, b.name} <= {"x", "y", "z"}
+        if a.value is None or b.value is None or different_axes:
+            return self.ask(a.text, b.text)
+        mine, theirs = _FUNCTION_OF.fullmatch(a.name), _FUNCTION_OF.fullmatch(b.name)
+        if mine and theirs and isinstance(a.value, Scalar):  # f(n) = n is f(x) = x
+            renamed = re.sub(
+                r"\\[a-zA-Z]+|[a-z]", lambda m: theirs[2] if m[0] == mine[2] else m[0], a.value.text
+            )
+            return self.same(Scalar(renamed), b.value)
+        if self.same(a.value, b.value):
+            return True
+        return a.name != b.name and bool(re.search("[-+]", a.name + b.name)) and self.ask(a.text, b.text)
+
+    def quantities(self, a: Scalar, b: Scalar) -> bool:
+        if not units.compatible(a.unit, b.unit):
+            return False
+        if self.formulas(a.text, b.text):
+            return True
+        for one, other in (a, b), (b, a):
+            if one.unit == units.PERCENT and not other.unit:
+                return self.formulas(rf"\frac{{{one.text}}}{{100}}", other.text)
+            if one.unit == units.DEGREE and not other.unit and r"\pi" in other.text:
+                return self.formulas(rf"({one.text})^\circ", other.text)
+            if (ratio := _RATIO.fullmatch(one.text)) and ":" not in other.text:
+                return self.formulas(f"{ratio[1]}/{ratio[2]}", other.text)
+        return False
+
+    def formulas(self, a: str, b: str) -> bool:
+        if squeeze(a) == squeeze(b):
+            return True
+        x, y = rational(a), rational(b)
+        if x is not None and y is not None:
+            return abs(x - y) <= self.tolerance
+        a, b = (text if value is None else str(value) for text, value in ((a, x), (b, y)))
+        verdict = numeric.same_value(a, b, self.tolerance)
+        if verdict is not None:
+            return verdict
+        return all(numeric.evaluate(text) or _SYMBOLIC.search(text) for text in (a, b)) and self.ask(a, b)
+
+    def ask(self, a: str, b: str) -> bool:
+        # Starting the worker, or waiting for another thread's turn, is not this pair's doing.
+        verdict, left = symbolic.verify(a, b, self.deadline - time.monotonic())
+        self.deadline = time.monotonic() + left
+        return verdict
+
+
+def _intervals(region: Region) -> list[Answer]:
+    return [Ordered((read(span.low), read(span.high)), span.brackets) for span in region.spans]
+
+
+def _names(answers: Sequence[Answer]) -> set[str]:
+    return {answer.name for answer in answers if isinstance(answer, Relation)}

@@ -1,0 +1,89 @@
+"""Which text of a response is its answer."""
+
+import re
+
+from . import prose
+from .latex import Box, boxes
+from .numerals import decimal
+from .thinking import after_thinking, thinks_aloud
+
+_EMPTY = re.compile(
+    r"(?:\\(?:text\w*|mathrm|[lc]?dots|q?quad|square)|(?:your |final )*answer(?: here)?|[\W_])*+", re.I
+)
+# What may stand between the boxes of one list: delimiters, commas, "and", "or" and a name such as "y =".
+_BETWEEN = re.compile(
+    r"(?:[\s$,;*-]|\\[()\[\],; \\]|\\q?quad|\\text\{[ ,]*(?:and|or)[ ,]*\}|\b(?:and|or)\b|\\?\w+(?:_\{?\w\}?)? ?=)*+"
+)
+_UNDECIDED = re.compile(
+    r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps)[\s:$\\(\[]*$", re.I
+)
+_FULL_STOP = re.compile(r"(?:[.!。$*}%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)\s*$")
+_ENDS_IN_A_VALUE = re.compile(
+    r"(?:[\dπ]\)?|^\W*[A-H]\W*)(?: (?!(?:and|plus|minus|times|from|with)\b)[a-z]{3,})?\s*$"
+)
+_TAIL = 300  # characters that make up the end of a response
+
+
+def extract_answer(
+    response: str, *, prompt: str = "", cut_off: bool = False, think_end: str | None = None
+) -> str | None:
+    """The final answer of a response, as written, or None if it gives none.
+
+    `prompt` shows a thinking block that the chat template opened. `cut_off` says that the model hit its
+    budget, so only a box counts. `think_end` is a marker that ends thinking, besides the usual ones.
+    """
+    text = after_thinking(response, prompt, think_end)
+    if text is None:
+        return None
+    # With no marker, a response that thinks aloud may be an R1 trace that never reached its conclusion.
+    musing = len(text) == len(response) and thinks_aloud(text)
+    if musing and cut_off:
+        return None
+    text = text.rstrip()
+    found = boxes(text)
+    filled = [box for box in found if not _EMPTY.fullmatch(box.content) or box.content == r"\{\}"]
+    rest = text[found[-1].end :] if found else text
+    if filled:
+        if musing and (thinks_aloud(rest) or (len(rest) > 10 and not _FULL_STOP.search(rest[-_TAIL:]))):
+            return None
+        boxed = _from_boxes(text, filled)
+        return boxed if cut_off else _revised(boxed, rest)
+    if cut_off:
+        return None
+    finished = bool(_FULL_STOP.search(text[-_TAIL:]))
+    if musing:
+        stated = prose.last_statement(text[-_TAIL:].rpartition("\n\n")[2]) if finished else None
+        return stated.answer if stated else None
+    if stated := prose.last_statement(rest):
+        return stated.answer
+    if found or not (finished or _ENDS_IN_A_VALUE.search(text[-_TAIL:])):
+        return None
+    return prose.closing_value(text)
+
+
+def _from_boxes(text: str, found: list[Box]) -> str | None:
+    """The last box, with those listed just before it."""
+
+    def before(box: Box) -> str:
+        return text[max(0, box.start - 50) : box.start]
+
+    found = [box for box in found[-100:] if not prose.NEGATION.search(before(box))]
+    if not found:
+        return None
+    first = len(found) - 1
+    while first and _BETWEEN.fullmatch(text, found[first - 1].end, found[first].start):
+        first -= 1
+    if _UNDECIDED.search(before(found[first])):
+        return None
+    listed = {box.content.replace(" ", "").replace(r"\dfrac", r"\frac"): box.content for box in found[first:]}
+    return ", ".join(listed.values())
+
+
+def _revised(boxed: str | None, rest: str) -> str | None:
+    """A choice letter or a "final answer" that follows the last box overrides it."""
+    stated = prose.last_statement(rest)
+    if stated is None or stated.answer is None or not (stated.final or stated.letter):
+        return boxed
+    if stated.letter and boxed and decimal(boxed) is not None:
+        return f"({stated.answer}) {boxed}"  # the gold may be the option or its value
+    return stated.answer

@@ -1,0 +1,34 @@
+"""Where a response's thinking ends."""
+
+import re
+
+_MARKERS = {
+    "</think>": "<think>",
+    "</thinking>": "<thinking>",
+    "<|end_of_thought|>": "<|begin_of_thought|>",
+    "[/THINK]": "[THINK]",
+}
+_OPENS_ALOUD = re.compile(r"\s*(?:(?:Okay|Alright|Ok), (?:so|let me|let['’]s see)\b|Hmm|嗯|好的，我)")
+_SECOND_THOUGHTS = ("Wait,", "But wait", "Hmm", "Hold on,", "Let me double-check")
+
+
+def after_thinking(response: str, prompt: str, think_end: str | None) -> str | None:
+    """What follows the thinking: all of `response` if it has none, and None if the thinking never ends."""
+    markers = dict(_MARKERS)
+    if think_end:
+        markers[think_end] = think_end.replace("/", "", 1)
+    openers = [opener for closer, opener in markers.items() if opener != closer]
+
+    def tail(text: str) -> str:
+        for closer in markers:
+            text = text.rpartition(closer)[2]
+        return text
+
+    text = tail(response)
+    context = text if len(text) < len(response) else tail(prompt)[-200:] + text
+    return None if any(opener in context for opener in openers) else text
+
+
+def thinks_aloud(text: str) -> bool:
+    """Whether `text` reads like a reasoning model's thinking."""
+    return bool(_OPENS_ALOUD.match(text)) or any(cue in text for cue in _SECOND_THOUGHTS)
