@@ -1,9 +1,12 @@
 """A problem, the prompt that asks it, and the reader for a user's own file of them."""
 
 import os
+import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from shear_lmeval.data.golds import gold_answer
 from shear_lmeval.data.tables import Row, read_rows
 from shear_lmeval.errors import ShearError
 
@@ -11,6 +14,8 @@ _COLUMNS = {
     "problem": ("problem", "question", "prompt", "problems", "questions"),
     "answer": ("answer", "final_answer", "gold", "target", "answers"),
 }
+_ODD_SPACE = re.compile("[\u00a0\u2007\u2009\u202f]")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")  # colour codes, padding, zero-width marks
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,13 @@ def read_problems(path: str | os.PathLike[str]) -> list[Problem]:
 
 
 def _problem(row: Row) -> Problem:
-    cells = {key: cell.strip() for key, cell in row.cells.items()}
+    cells = {key: _tidy(cell) for key, cell in row.cells.items()}
     for key, cell in cells.items():
         if not cell:
             raise ShearError(f"{row.where}: the {key} is empty. Fill it in or remove the row.")
-    return Problem(**cells)
+    return Problem(cells["problem"], gold_answer(cells["answer"], row.delimiter, row.where))
+
+
+def _tidy(cell: str) -> str:
+    """Text that looks the same should give the same tokens."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", _ODD_SPACE.sub(" ", cell))).strip()

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,8 @@ def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Each top-level value, or each item of one that is a list. Numbers stay as they were written."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    """Each top-level value, or each item of one that is a list. Numbers keep all their digits."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=_positional, parse_constant=lambda _: None)
     visible = re.compile(r"\S")
     line, counted, end = 1, 0, 0
     while start := visible.search(text, end):
@@ -84,6 +85,10 @@ def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield f"{path}, line {line}", value
+
+
+def _positional(number: str) -> str:
+    return f"{Decimal(number):f}"
 
 
 def _json_cell(value: Any, key: str, where: str) -> str:
@@ -103,21 +108,28 @@ def _csv_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
     top, delimiter, header = _find_header(path, lines, columns)
     positions = _locate(header, columns, f"{path}, line {top + 1}") or {}
-    reader = csv.reader(lines[top + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{path}, line {top + 2 + reader.line_num}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise ShearError(f"{where}: broken CSV ({error}). Check this row's quotes.") from error
-        if cells is None:
-            return
-        if cells == header or not "".join(cells).strip():
-            continue
-        if "".join(cells[len(header) :]).strip():
+    records = [
+        (where, cells) for where, cells in _csv_records(path, lines, top + 1, delimiter) if cells != header
+    ]
+    # An unquoted delimiter shifts the cells after it, and shows only as a row that is wider than the rest.
+    width = max(len(header), min((len(cells) for _, cells in records), default=0))
+    for where, cells in records:
+        if len(cells) > width or "".join(cells[len(header) :]).strip():
             raise ShearError(f"{where}: more cells than the header has. Quote text that holds {delimiter!r}.")
-        cells += [""] * (len(header) - len(cells))
+        cells += [""] * (width - len(cells))
         yield Row(where, {key: cells[at] for key, at in positions.items()}, delimiter)
+
+
+def _csv_records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    where = f"{path}, line {start + 1}"
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield where, cells
+            where = f"{path}, line {start + 1 + reader.line_num}"
+    except csv.Error as error:
+        raise ShearError(f"{where}: broken CSV ({error}). Check this row's quotes.") from error
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:

@@ -1,5 +1,6 @@
 """What all our tasks share: repeats, generation settings, and one grading pass over every sample."""
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from lm_eval.api.task import ConfigurableTask
 
 from shear_lmeval.errors import ShearError
 from shear_lmeval.harness.tasks import decoding, scoring
+from shear_lmeval.harness.tasks.backend import Backend, running_model
 from shear_lmeval.harness.tasks.scoring import Grade, Sample
 
 Doc = dict[str, Any]
@@ -26,6 +28,7 @@ class ShearTask(ConfigurableTask):
 
     headline: ClassVar[str]  # the name of the share of samples that are correct
     votable: ClassVar[bool] = False  # whether two answers can be compared, and so voted on
+    stock_protocol: ClassVar[bool] = False  # whether requests must stay as the harness would make them
 
     def __init__(self, config: dict[str, Any]) -> None:
         config = {"test_split": "test", "metric_list": [], **config}
@@ -53,7 +56,7 @@ class ShearTask(ConfigurableTask):
         self.dataset = {self.config.test_split: datasets.Dataset.from_list(self.load_docs())}
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
-        if key == "generation_kwargs" and update:
+        if key == "generation_kwargs" and update and not self.stock_protocol:
             value, update = decoding.overridden(self.config.generation_kwargs, value), False
         super().set_config(key, value, update)
 
@@ -68,14 +71,25 @@ class ShearTask(ConfigurableTask):
         # The request cache would replay another run's settings, repeats or data file.
         super().build_all_requests(**kwargs | {"cache_requests": False})
 
+        backend = self._backend = Backend(running_model(), self.config.metadata)
+        if not self.stock_protocol:
+            backend.ignore_checkpoint_settings(self.instances)
+            if not kwargs.get("apply_chat_template"):
+                backend.warn_of_unused_chat_template(self.config.task)
+        elif decoding.budget(self.config.generation_kwargs) < (backend.context or math.inf):
+            return  # the stock task runs with this budget, so its score must stand
+        if note := backend.fit_budgets(self.instances):
+            self.config.metadata["budget_shrunk"] = note
+
     def apply_filters(self) -> None:
+        self._backend.finish()
         for request in self.instances:
             del request.resps[request.repeats :]  # the padding that evens out several processes
         if self._predict_only:
             super().apply_filters()
             return
         samples = [
-            [Sample(response, request.args[0]) for response in request.resps] for request in self.instances
+            [self._backend.sample(request, text) for text in request.resps] for request in self.instances
         ]
         graded = self.grade([request.doc for request in self.instances], samples)
         for request, grades in zip(self.instances, graded, strict=True):

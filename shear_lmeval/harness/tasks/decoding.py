@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
+
 from shear_lmeval.errors import ShearError
 
 BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
@@ -14,6 +16,10 @@ def count(name: str, value: Any) -> int:
     if not digits.isdecimal() or int(digits) < 1:
         raise ShearError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     return int(digits)
+
+
+def budget(settings: dict[str, Any]) -> int:
+    return next((int(settings[name]) for name in BUDGET_NAMES if name in settings), DEFAULT_MAX_GEN_TOKS)
 
 
 def samples(settings: dict[str, Any]) -> bool:

@@ -60,7 +60,7 @@ def pass_columns(grades: Sequence[Grade]) -> dict[str, float]:
 
 
 def majority_is_correct(grades: Sequence[Grade], groups: Sequence[int | None]) -> bool:
-    """`groups` has the index of each answer's earliest equal, or None for no vote. The earliest wins a tie."""
+    """`groups` indexes each answer's earliest equal, or is None for no vote. The earliest wins a tie."""
     votes = Counter(group for group in groups if group is not None)
     return bool(votes) and grades[votes.most_common(1)[0][0]].correct
 
