@@ -1,6 +1,6 @@
 # Stands in for the harness's aime24 to add our columns. A test holds every setting to the installed one.
+# It has no tag: the stock tag still finds it, and naming that tag here would drop its other members.
 task: aime24
-tag: [math_word_problems]
 class: !function shear_lmeval.harness.tasks.answers.StockAimeTask
 dataset_path: Maxwell-Jia/AIME_2024
 training_split: train
