@@ -47,4 +47,4 @@ def gold_answer(cell: str, delimiter: str | None, where: str) -> str:
             )
     if re.fullmatch(r"-?\d+(\.\d+)?(E[-+]?\d{1,3}|e[-+]\d{2,3})", plain):  # not 2e+1, which may be Euler's e
         return f"{Decimal(plain).normalize():f}"
-    return plain.replace(",", "") if re.fullmatch(rf"-?{_THOUSANDS}(\.\d+)?", plain) else plain
+    return plain

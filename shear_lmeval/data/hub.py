@@ -1,6 +1,7 @@
 """Hub datasets, read from the folder `SHEAR_DATA_DIR` when it is set and downloaded otherwise."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +20,12 @@ def load_split(repo: str, config: str | None, split: str) -> "Dataset":
 
     with _explained(repo):
         folder = _local(repo)
-        return datasets.load_dataset(
-            str(folder.resolve(strict=True)) if folder else repo, config, split=split
-        )
+        if folder is None:
+            return datasets.load_dataset(repo, config, split=split)
+        # The lasting cache knows a folder by its name and card alone, so it would serve another copy's rows.
+        with tempfile.TemporaryDirectory() as scratch:
+            path = str(folder.resolve(strict=True))
+            return datasets.load_dataset(path, config, split=split, cache_dir=scratch, keep_in_memory=True)
 
 
 def dataset_file(repo: str, filename: str) -> Path:

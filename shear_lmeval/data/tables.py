@@ -97,7 +97,8 @@ def _json_cell(value: Any, key: str, where: str) -> str:
     if isinstance(value, list | dict):
         raise ShearError(f"{where}: the {key} must be one string or number, not a list or an object.")
     text = "" if value is None else str(value)
-    if eaten := _EATEN_BACKSLASH.search(text):
+    # Where any backslash came through, the writer did double them.
+    if "\\" not in text and (eaten := _EATEN_BACKSLASH.search(text)):
         raise ShearError(
             f"{where}: JSON read {json.dumps(eaten[0])} as an escape. Write each backslash twice."
         )
