@@ -64,7 +64,7 @@ class Backend:
         return [token.content for token in added.values() if token.special]
 
     def fit_budgets(self, requests: Sequence[Instance]) -> dict[str, int] | None:
-        """Shrink each budget that leaves no room for its prompt. Returns a note for the results, if any did."""
+        """Shrink each budget that leaves no room for its prompt. If any shrank, returns a note of it."""
         if self.context is None:
             return None
         shrunk = []
