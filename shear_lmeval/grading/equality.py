@@ -11,12 +11,14 @@ from .notation import normalize, squeeze, words
 from .numerals import THOUSANDS, decimal, rational
 from .structure import Answer, Choice, Numeral, Ordered, Region, Relation, Scalar, Several, Word, read
 
-_GROUPED = re.compile(rf"(?<![\d.])(?<!\d,){THOUSANDS}(?!,?\d)")
+# Digits in groups of three, unless they are all that a pair of brackets holds.
+_GROUPED = re.compile(rf"([(\[]-?[1-9]\d{{0,2}}(?:,[1-9]\d\d)+[)\]])|(?<![\d.])(?<!\d,){THOUSANDS}(?!,?\d)")
 _FUNCTION_OF = re.compile(r"(\w)\(([a-z])\)")
+_LOG = re.compile(r"\\log(?! ?_)")
 _RATIO = re.compile(r"([\d.]+) ?: ?([\d.]+)")
 # Commands that the numeric evaluator leaves to math-verify. A formula with any other is not a value.
 _SYMBOLIC = re.compile(
-    r"\||!!|\\(?:sum|prod|int|lim|gcd|lcm|max|min|det|begin|mod|bmod|arc|Gamma|cap|setminus|text\{(?:lcm|gcd))"
+    r"\\(?:sum|prod|int|lim|gcd|lcm|max|min|det|begin|mod|bmod|arc|Gamma|cap|setminus|text\{(?:lcm|gcd))"
 )
 
 
@@ -30,11 +32,10 @@ def math_equal(
     """
     if prediction is None:
         return False
-    try:
-        return _equal(prediction.strip(), gold.strip(), tolerance or 0, unit or "")
-    except (limits.Runaway, RecursionError) as cause:
-        limits.record(prediction, gold, cause)
-        return False
+    verdict = _verdict(prediction.strip(), str(gold).strip(), tolerance or 0, unit or "")
+    if isinstance(verdict, str):
+        limits.record(prediction, gold, verdict)
+    return verdict is True
 
 
 def group_answers(answers: Sequence[str | None]) -> list[int | None]:
@@ -53,33 +54,44 @@ def group_answers(answers: Sequence[str | None]) -> list[int | None]:
 
 
 @lru_cache(maxsize=65536)
+def _verdict(prediction: str, gold: str, tolerance: float, unit: str) -> bool | str:
+    """The verdict, or why there is none. Both are cached, since a looping trace repeats its runaway."""
+    try:
+        return _equal(prediction, gold, tolerance, unit)
+    except limits.Runaway as cause:
+        return str(cause)
+    except RecursionError:
+        return "nested too deeply"
+
+
 def _equal(prediction: str, gold: str, tolerance: float, unit: str) -> bool:
     if prediction == gold:
         return bool(gold)
     allowed = Fraction(str(tolerance))
-    if (x := decimal(prediction)) is not None and (y := decimal(gold)) is not None:
+    if not unit and (x := decimal(prediction)) is not None and (y := decimal(gold)) is not None:
         return abs(x - y) <= allowed
     if max(len(prediction), len(gold)) > limits.MAX_LENGTH:
         raise limits.Runaway("an answer is too long")
     comparison = _Comparison(allowed)
-    return any(comparison.same(a, b) for a in _readings(prediction, unit) for b in _readings(gold, unit))
+    predictions, golds = _readings(prediction), _readings(gold)
+    if unit:
+        written = words(normalize(unit))
+        name = units.unit_name(written)
+        golds = tuple(Scalar(g.text, g.unit or name) if isinstance(g, Scalar) else g for g in golds)
+        if prediction.endswith(written):  # here a bare "m" is known to be no variable
+            predictions += _readings(prediction.removesuffix(written) + rf"\text{{{written}}}")
+    return any(comparison.same(a, b) for a in predictions for b in golds)
 
 
 @lru_cache(maxsize=16384)
-def _readings(text: str, unit: str) -> tuple[Answer, ...]:
+def _readings(text: str) -> tuple[Answer, ...]:
     """What `text` may mean: `100,200` is one number or two."""
-    text = normalize(text)
-    if unit := words(normalize(unit)) if unit else "":
-        text = re.sub(rf"(?<=[\d}} ]){re.escape(unit)}$", "", text).strip()
-        if unit in ("%", r"^\circ") or units.unit_name(unit):
-            bare = not isinstance(answer := read(text), Scalar) or answer.text != text
-            text += "" if bare else unit if unit in ("%", r"^\circ") else rf" \text{{{unit}}}"
-    if not text:
+    if not (text := normalize(text)):
         return ()
-    joined = _GROUPED.sub(lambda number: number[0].replace(",", ""), text)
-    if joined == text or re.fullmatch(rf"[(\[]-?{THOUSANDS}[)\]]", text):
-        return (read(text),)
-    return (read(joined),) if re.search(r",0\d\d", text) else (read(joined), read(text))
+    joined = _GROUPED.sub(lambda number: number[0] if number[1] else number[0].replace(",", ""), text)
+    if joined == text or re.search(r"\d,0\d\d", text):
+        return (read(joined),)
+    return read(joined), read(text)
 
 
 class _Comparison:
@@ -87,13 +99,18 @@ class _Comparison:
 
     def __init__(self, tolerance: Fraction) -> None:
         self.tolerance = tolerance
-        self.deadline = time.monotonic() + limits.SECONDS
+        # This thread's own time, so that a busy machine or a wait for the worker to start costs nothing.
+        self.deadline = time.thread_time() + limits.SECONDS
+
+    def seconds_left(self) -> float:
+        if (left := self.deadline - time.thread_time()) <= 0:
+            raise limits.Runaway("out of time")
+        return left
 
     def same(self, a: Answer, b: Answer) -> bool:
         if a == b:
             return True
-        if time.monotonic() > self.deadline:
-            raise limits.Runaway("out of time")
+        self.seconds_left()
         verdict = self.by_shape(a, b)
         return bool(self.by_shape(b, a) if verdict is None else verdict)
 
@@ -108,7 +125,8 @@ class _Comparison:
                 return self.in_any_order(a.items, b.items)
             case Ordered(), Ordered():
                 same_ends = a.brackets == b.brackets or len(a.items) > 2
-                return same_ends and self.in_order(a.items, b.items)
+                transposed = {a.layout, b.layout} == {"row", "column"}
+                return same_ends and not transposed and self.in_order(a.items, b.items)
             case Region(), Region():
                 return self.in_order(_intervals(a), _intervals(b))
             case Choice(), Choice():
@@ -122,7 +140,7 @@ class _Comparison:
             case Several(items=[]), Word():
                 return bool(re.fullmatch(r"none|empty set|no (?:real )?solutions?", b.text))
             case Several(braces=False), Ordered(brackets="()"):
-                return self.in_order(a.items, b.items)
+                return self.in_order(_by_name(a.items), b.items)
             case Region(), Ordered():
                 return self.in_order(_intervals(a), [b])
             case Numeral(), Scalar():
@@ -178,26 +196,33 @@ class _Comparison:
         return False
 
     def formulas(self, a: str, b: str) -> bool:
-        if squeeze(a) == squeeze(b):
+        if squeeze(words(a)) == squeeze(words(b)):
             return True
         x, y = rational(a), rational(b)
         if x is not None and y is not None:
             return abs(x - y) <= self.tolerance
         a, b = (text if value is None else str(value) for text, value in ((a, x), (b, y)))
         verdict = numeric.same_value(a, b, self.tolerance)
+        if verdict is False and _LOG.search(a + " " + b):  # its base may be 10 as well as e
+            return self.formulas(*(_LOG.sub(r"\\log_{10}", text) for text in (a, b)))
         if verdict is not None:
             return verdict
         return all(numeric.evaluate(text) or _SYMBOLIC.search(text) for text in (a, b)) and self.ask(a, b)
 
     def ask(self, a: str, b: str) -> bool:
-        # Starting the worker, or waiting for another thread's turn, is not this pair's doing.
-        verdict, left = symbolic.verify(a, b, self.deadline - time.monotonic())
-        self.deadline = time.monotonic() + left
+        verdict, seconds = symbolic.verify(a, b, self.seconds_left())
+        self.deadline -= seconds
         return verdict
 
 
 def _intervals(region: Region) -> list[Answer]:
     return [Ordered((read(span.low), read(span.high)), span.brackets) for span in region.spans]
+
+
+def _by_name(answers: Sequence[Answer]) -> Sequence[Answer]:
+    """`y = 2, x = 1` in the order of a tuple."""
+    named = {answer.name: answer for answer in answers if isinstance(answer, Relation)}
+    return [named[name] for name in sorted(named)] if len(named) == len(answers) else answers
 
 
 def _names(answers: Sequence[Answer]) -> set[str]:

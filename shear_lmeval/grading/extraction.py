@@ -4,11 +4,14 @@ import re
 
 from . import prose
 from .latex import Box, boxes
-from .numerals import decimal
+from .limits import MAX_LENGTH
+from .notation import normalize, squeeze
+from .numerals import rational
 from .thinking import after_thinking, thinks_aloud
 
 _EMPTY = re.compile(
-    r"(?:\\(?:text\w*|mathrm|[lc]?dots|q?quad|square)|(?:your |final )*answer(?: here)?|[\W_])*+", re.I
+    r"(?:\\(?:text\w*|mathrm|[lc]?dots|q?quad|square)|\\phantom\{\w*\}|(?:your |final )*answer(?: here)?|[\W_])*+",
+    re.I,
 )
 # What may stand between the boxes of one list: delimiters, commas, "and", "or" and a name such as "y =".
 _BETWEEN = re.compile(
@@ -17,10 +20,11 @@ _BETWEEN = re.compile(
 _UNDECIDED = re.compile(
     r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps)[\s:$\\(\[]*$", re.I
 )
-_FULL_STOP = re.compile(r"(?:[.!。$*}%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)\s*$")
+_FULL_STOP = re.compile(r"(?:[.!?。$*%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)\s*$")
 _ENDS_IN_A_VALUE = re.compile(
-    r"(?:[\dπ]\)?|^\W*[A-H]\W*)(?: (?!(?:and|plus|minus|times|from|with)\b)[a-z]{3,})?\s*$"
+    r"(?:(?:[\dπ]|\\pi)[)}]*|^\W*[A-H]\W*)(?: (?!(?:and|plus|minus|times|from|with)\b)[a-z]{3,})?\s*$"
 )
+_MOST_BOXES = 30  # in one list
 _TAIL = 300  # characters that make up the end of a response
 
 
@@ -48,14 +52,14 @@ def extract_answer(
             return None
         boxed = _from_boxes(text, filled)
         return boxed if cut_off else _revised(boxed, rest)
-    if cut_off:
+    if cut_off or r"\boxed" in rest:  # a box that never closes
         return None
     finished = bool(_FULL_STOP.search(text[-_TAIL:]))
     if musing:
         stated = prose.last_statement(text[-_TAIL:].rpartition("\n\n")[2]) if finished else None
-        return stated.answer if stated else None
+        return stated.firm if stated else None
     if stated := prose.last_statement(rest):
-        return stated.answer
+        return stated.firm
     if found or not (finished or _ENDS_IN_A_VALUE.search(text[-_TAIL:])):
         return None
     return prose.closing_value(text)
@@ -67,7 +71,7 @@ def _from_boxes(text: str, found: list[Box]) -> str | None:
     def before(box: Box) -> str:
         return text[max(0, box.start - 50) : box.start]
 
-    found = [box for box in found[-100:] if not prose.NEGATION.search(before(box))]
+    found = [box for box in found[-_MOST_BOXES:] if not prose.NEGATION.search(before(box))]
     if not found:
         return None
     first = len(found) - 1
@@ -75,15 +79,21 @@ def _from_boxes(text: str, found: list[Box]) -> str | None:
         first -= 1
     if _UNDECIDED.search(before(found[first])):
         return None
-    listed = {box.content.replace(" ", "").replace(r"\dfrac", r"\frac"): box.content for box in found[first:]}
-    return ", ".join(listed.values())
+    listed = [box.content for box in found[first:]]
+    return ", ".join({_identity(item): item for item in listed}.values()) if listed[1:] else listed[0]
+
+
+def _identity(content: str) -> object:
+    """The same for a box and its repetition."""
+    text = normalize(content[:MAX_LENGTH])
+    return squeeze(text) if (value := rational(text)) is None else value
 
 
 def _revised(boxed: str | None, rest: str) -> str | None:
     """A choice letter or a "final answer" that follows the last box overrides it."""
     stated = prose.last_statement(rest)
-    if stated is None or stated.answer is None or not (stated.final or stated.letter):
+    if stated is None or stated.firm is None or not (stated.final or stated.letter):
         return boxed
-    if stated.letter and boxed and decimal(boxed) is not None:
+    if stated.letter and boxed and re.search(r"\d", boxed) and not re.search("[A-H]", boxed):
         return f"({stated.answer}) {boxed}"  # the gold may be the option or its value
     return stated.answer

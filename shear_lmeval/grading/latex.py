@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+")
 _BOX_OR_BRACE = re.compile(rf"(?P<box>{_BOX.pattern})(?:\{{|(?P<bare>-?[\w.]*\w|\\[^\s$]+))|\\.|[{{}}]")
-_BRACKET = re.compile(r"(?P<open>\\?[(\[{])|(?P<close>\\?[)\]}])|\\\\")
+_BRACKET = re.compile(r"(?P<open>\\?[(\[{]|\\begin\{\w+\*?\})|(?P<close>\\?[)\]}]|\\end\{\w+\*?\})|\\\\")
 
 
 class Box(NamedTuple):

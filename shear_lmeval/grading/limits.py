@@ -5,7 +5,7 @@ import threading
 
 MAX_LENGTH = 2000  # characters in an answer
 MAX_BITS = 200_000  # size of any value on the way to an answer; 10000! fits
-SECONDS = 0.7  # then sympy is interrupted
+SECONDS = 0.6  # then sympy is interrupted
 GRACE = 0.2  # and this much later its process is ended
 MEMORY = 1 << 30  # bytes for that process
 
@@ -18,7 +18,7 @@ class Runaway(Exception):
     """A comparison needs more time or memory than it may have."""
 
 
-def record(prediction: str, gold: str, cause: BaseException) -> None:
+def record(prediction: str, gold: str, cause: str) -> None:
     global _count
     with _lock:
         _count += 1

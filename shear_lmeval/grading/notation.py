@@ -34,8 +34,7 @@ _SCRIPTS = [
     (r"[¼-¾⅐-⅞]", " %s"),
 ]
 _STYLE = re.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|mathit|underline|emph|(?:text)?color\{\w+\})\s*\{")
-_BRACES = "{}"
-_ARGUMENT = r"\s*(\{[^{}]*\}|\\[a-zA-Z]+|[^\s{}\\])"
+_BARE_ARGUMENT = r" ?(\\[a-zA-Z]++(?!\{)|[\da-zA-Z])"
 
 # Applied in order. Whitespace is already single spaces.
 _REWRITES = [
@@ -43,11 +42,11 @@ _REWRITES = [
     for pattern, replacement in [
         # Delimiters, spacing and sizing.
         (r"\\\\(?:\[\w+\])?", "\1"),  # hides row breaks from the rules that follow
-        (r"(?<=\d)(?:,\\! ?|\{,\}|\\,|\\ | )(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)(?:,\\! ?|\{,\}|(?:\\,|\\ | )(?!\d+/))(?=\d{3}(?!\d))", ""),
         (r"\{,\}", ","),
         (r"\\?\$|\\[()\[\]!]|^\*\*|\*\*(?=\.?$)|\\(?:left|right)\.", ""),
         (r"\\(?:left|right|[bB]igg?[lr]?|(?:display|text)style|limits|bf|rm)(?![a-zA-Z])", ""),
-        (r"\\[,;: ]|\\q?quad|\\hspace\{[^{}]*\}", " "),
+        (r"\\[,;: ]|\\q?quad|\\(?:hspace|[hv]?phantom) ?(?:\{[^{}]*\}|-)", " "),
         # Synonyms.
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\\([lgn]e)q(?:slant)?(?![a-z])", r"\\\1 "),
@@ -71,8 +70,8 @@ _REWRITES = [
         # Words keep one wrapper; numbers, constants and conjunctions lose theirs.
         (r"\\(?:text(?:bf|it|rm|sf|tt|normal|up)?|mbox|math(?:rm|sf|tt)|operatorname) ?\{", r"\\text{"),
         (r"\\text\{\\text\{([^{}]*)\}\}", r"\\text{\1}"),
-        (rf"\\text\{{([^a-zA-Z{{}}]*| ?(?:[ei]|{FUNCTIONS}) ?)\}}", r" \1 "),
-        (r"\\text\{([ ,]*(?:or|and)[ ,]*)\}", r" \1 "),
+        (rf"\\text\{{((?:[^a-zA-Z{{}}]|\b(?:or|and)\b)*| ?(?:[ei]|{FUNCTIONS}) ?)\}}", r" \1 "),
+        (r"\\text\{([^{}^]*)\^(?:(\d)|\{(-?\d)\}) ?\}", r"\\text{\1}^{\2\3}"),
         (r"\\text\{ ?([-+]?\.?\d[\d.,/:]*) ?([^{}]*)\}", r"\1 \\text{\2}"),
         (r"\\text\{ ?\}", ""),
         # Plain-text mathematics, and arguments without braces.
@@ -82,13 +81,12 @@ _REWRITES = [
         (r"√", r"\\sqrt "),
         (r"\\sqrt ?(\[\d\])? ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt\1{\2}"),
         (r"\\sqrt ?(\[\d\])? ?(\d+|[a-zA-Z])", r"\\sqrt\1{\2}"),
-        (
-            rf"\\frac{_ARGUMENT}{_ARGUMENT}",
-            lambda m: rf"\frac{{{m[1].strip(_BRACES)}}}{{{m[2].strip(_BRACES)}}}",
-        ),
+        (rf"\\frac{_BARE_ARGUMENT}", r"\\frac{\1}"),
+        (rf"\\frac ?(\{{[^{{}}]*\}}){_BARE_ARGUMENT}", r"\\frac\1{\2}"),
         (r"\^ ?(-?\d+)", r"^{\1}"),
         (r"([\^_]) ?(\d+|[a-zA-Z])", r"\1{\2}"),
         (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]\d\d+|-\d(?=$)|\d+)\b", r"\1\\cdot 10^{\2}"),
+        (r"^0(?=\d:\d\d)", ""),
         (r"\+ ?\\infty", r"\\infty"),
         ("\1", r" \\\\ "),
         (r" +", " "),

@@ -40,6 +40,7 @@ class Value:
     largest: int  # binary exponents of the values met on the way
     smallest: int
     variables: frozenset[str]
+    in_domain: bool  # it met no root or logarithm of a negative number
 
 
 @cache
@@ -53,12 +54,13 @@ def _context() -> Any:
 
 @lru_cache(maxsize=4096)
 def _sample(name: str, point: int) -> Any:
-    """A variable's value. Positive, as contest variables are, and always whole for the letters that count."""
+    """A variable's value. Whole for the letters that count things, and at times negative for the rest."""
     draw = random.Random(f"{name} {point}")
     if name[0] in "kmnKMN":
         # n stays above k and m, so that (n - k)! is defined; n meets every remainder up to 24.
         return _context().mpf(7 + point if name == "n" else draw.randint(2, 7 + point // 2))
-    return _context().mpf(draw.uniform(0.1, 1 + point))
+    sign = draw.choice((-1, 1)) if point % 2 else 1
+    return _context().mpf(sign * draw.uniform(0.1, 1 + point))
 
 
 class _Evaluator:
@@ -70,12 +72,15 @@ class _Evaluator:
         self.mp = _context()
         self.sizes = [0]
         self.variables: set[str] = set()
+        self.has_i = "i" in self.tokens
+        self.in_domain = True
+        self.open_bars = 0
 
     def run(self) -> Value:
         number = self.sum()
         if self.tokens:
             raise _Unreadable
-        return Value(number, max(self.sizes), min(self.sizes), frozenset(self.variables))
+        return Value(number, max(self.sizes), min(self.sizes), frozenset(self.variables), self.in_domain)
 
     def peek(self) -> str:
         return self.tokens[-1] if self.tokens else ""
@@ -90,6 +95,8 @@ class _Evaluator:
     def met(self, number: Any) -> Any:
         if not self.mp.isfinite(number):
             raise _Unreadable
+        if number.imag and not self.has_i:
+            self.in_domain = False
         if number:
             self.sizes.append(self.mp.mag(number))
             if abs(self.sizes[-1]) > MAX_BITS:
@@ -121,27 +128,37 @@ class _Evaluator:
 
     def adjacent(self, total: Any, in_function: bool = False) -> Any:
         """Multiply by what follows with no sign between, as in `2 x y`."""
-        while self.peek() not in _ENDS_A_PRODUCT and not (in_function and _FUNCTION.fullmatch(self.peek())):
+        while (token := self.peek()) not in _ENDS_A_PRODUCT:
+            if (token == "|" and self.open_bars) or (in_function and _FUNCTION.fullmatch(token)):
+                break
             total = self.met(total * self.power())
         return total
 
     def power(self) -> Any:
         base = self.atom()
-        while suffix := self.take("^", "!", r"^\circ"):
+        while suffix := self.take("^", "!", "!!", r"^\circ"):
             if suffix == "^":
                 base = self.met(base ** self.modest(self.atom()))
             elif suffix == "!":
                 base = self.met(self.mp.factorial(self.modest(base)))
+            elif suffix == "!!":
+                base = self.met(self.mp.fac2(self.modest(base)))
             else:
                 base *= self.mp.pi / 180
         return base
 
     def atom(self) -> Any:
         token = self.tokens.pop() if self.tokens else ""
-        if token.replace(".", "").isdecimal():
+        if token.isascii() and token.replace(".", "").isdecimal():
             return self.literal(token)
         if token in _GROUPS:
             return self.group(token)
+        if token == "|":
+            self.open_bars += 1
+            inside = self.sum()
+            self.expect("|")
+            self.open_bars -= 1
+            return abs(inside)
         if token == r"\frac":
             return self.met(self.atom() / self.atom())
         if token == r"\binom":
@@ -222,6 +239,8 @@ def same_value(a: str, b: str, tolerance: Fraction) -> bool | None:
                 return None
             continue
         constant = not (x.variables or y.variables)
+        if x.variables and y.variables and not (x.in_domain and y.in_domain):
+            continue
         with _lock:
             gap, largest = abs(x.number - y.number), max(x.largest, y.largest)
             if constant and gap * tolerance.denominator < tolerance.numerator:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .latex import depths, split
+from .latex import split
 from .notation import FUNCTIONS
 from .numerals import NUMBER_WORDS, THOUSANDS
 from .units import SCALES
@@ -15,7 +15,10 @@ _PIECE = (
     rf"|\\[a-zA-Z]++|\\%|(?<![a-zA-Z'’])(?:sqrt|pi|{FUNCTIONS}|[a-zA-Z])(?![a-zA-Z'’])"
     r"|[(){}^_√π∞°%²³¼-¾]|!(?=[ ]?[-+*/=)])|(?<=\d):(?=\d))"
 )
-_OPERATOR = r"(?:[ ]?(?:[-−+/×·÷=≈±]|\*(?!\*)|\\(?:times|cdot|div|pm)\b)[ ]?[-−]?|(?<=\d) (?=\d+/\d))"
+_OPERATOR = (
+    r"(?: ?(?:[<>]=?|[-−+/×·÷=≈±≤≥]|\*(?!\*)|\\(?:times|cdot|div|pm)\b) ?[-−]?"
+    r"|(?<=\d) (?=\d+/\d|sqrt|pi\b|[√π]|\\[a-z]))"
+)
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]{1,600}+)\$\$"
     r"|\\\[(?P<b>(?:[^\\]|\\[^\[\]]){1,600}+)\\\]"
@@ -44,20 +47,30 @@ _OTHER_LETTER = re.compile(
 )
 _SENTENCE_END = re.compile(r"[.!?][*)]*+(?=\s|$)|[。\n]")
 _AND = re.compile(r"[ *]*(?:,|,? ?(?:and|or))[ *]*")
-_HEDGE = re.compile(
-    r"\b(?:maybe|perhaps|possibly|might|guess|unsure|somewhere|either|cannot|unable|could be|one of"
-    r"|(?:is|lies|be) between|not sure|(?:can|could|do|did)(?: not|n?['’]t) (?:know|solve|find|tell|determine|work))\b"
-    r"|\?\W*$",
+_REFUSAL = re.compile(
+    r"\b(?:unsure|unable|not sure|(?:can|could|do|did)(?: ?not|n?['’]t) (?:know|solve|find|tell|determine|work))\b",
     re.IGNORECASE,
 )
-NEGATION = re.compile(
-    r"(?:\bnot|n['’]t|\bnever|\brather than|\binstead of)(?: be| equal(?: to)?)?[\s*$\\(\[]*$"
+_HEDGE = re.compile(
+    rf"{_REFUSAL.pattern}|\?\W{{0,3}}$"
+    r"|\b(?:maybe|perhaps|possibly|might|guess|somewhere|either|could be|is one of|(?:is|lies|be) between)\b",
+    re.IGNORECASE,
 )
-_BOUND = re.compile(r"(?:(?:is|be) (?:\w+ than|at (?:least|most)))[\s*]*$")
-# "She earns $18 in 3 days": a number after these only qualifies the one before.
+_REMARK = re.compile(
+    r"(?i)(?:\w+ )?(?:(?:in)?correct|right|wrong|consistent|valid|same|below|follows|reasonable)\b"
+)
+_CHOSEN = re.compile(
+    r"^\W*([A-H])\W*$|\b(?i:option|choice) \W*([A-H])\W* is (?:the )?correct"
+    r"|\b(?:choose|select|pick|go with|is|to) (?:option |choice )?\**\(([A-H])\)\W*$"
+)
+NEGATION = re.compile(
+    r"(?:\b(?:can)?not|n['’]t|\bnever|\brather than|\binstead of)(?: be| equal(?: to)?)?[\s*$\\(\[]*$"
+)
+_BOUND = re.compile(r"(?:(?:^|\bis |\bbe )(?:\w+ than|at least|at most)|between)[\s*]*$")
+# "She earns $18 in 3 days": a number after these only qualifies another.
 _ASIDE = re.compile(
-    r"(?:\b(?:in|after|for|over|per|each|every|with|from|at|on|among|across|during|when|all|the|her|his|their"
-    r"|out of|to [a-z]+) |\([^()]*)$"
+    r"\b(?:in|after|for|over|per|each|every|with|from|at|on|among|across|during|when|all|the|his|their"
+    r"|out of|to (?!be |about )[a-z]+) $"
 )
 _LOOK_BACK = 3  # sentences from the end in which a closing statement may stand
 _WINDOW = 2000  # characters in which to look for them
@@ -71,10 +84,14 @@ class Value(NamedTuple):
 
 
 class Statement(NamedTuple):
-    start: int
-    answer: str | None  # None for a hedge
-    final: bool = False  # it says "final answer", and the answer follows at once
+    answer: str | None  # None if it rules a value out or offers several
+    hedged: bool = False
+    final: bool = False  # it says "final answer", then the answer, and no more
     letter: bool = False
+
+    @property
+    def firm(self) -> str | None:
+        return None if self.hedged else self.answer
 
 
 def values(text: str) -> Iterator[Value]:
@@ -89,18 +106,26 @@ def values(text: str) -> Iterator[Value]:
 
 
 def _balanced(formula: str) -> str:
-    """Drop the brackets that belong to the sentence, as in "(she has 5)"."""
-    depth = 0
-    for bracket, depth in depths(formula):
-        if depth < 0:
-            return formula[: bracket.start()] or formula.lstrip(")}")
-    return formula[1:] if depth and formula[0] == "(" else formula
+    """Cut at the brackets that belong to the sentence, as in "(she has 5)"."""
+    pieces, start, unclosed = [], 0, []
+    for bracket in re.finditer("[(){}]", formula):
+        if bracket[0] in "({":
+            unclosed.append(bracket.start())
+        elif unclosed:
+            unclosed.pop()
+        else:
+            pieces.append(formula[start : bracket.start()])
+            start = bracket.end()
+    for end in (*unclosed, len(formula)):
+        pieces.append(formula[start:end])
+        start = end + 1
+    return next(filter(_HAS_NUMBER.search, pieces)).rstrip(" -+*/^=")
 
 
 def result(formula: str) -> str:
     """What a calculation comes to: its last right-hand side."""
     formula = re.sub(r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|&(?= ?=)", "", formula)
-    exact = split(split(formula, "=")[-1], r"≈|\\approx")
+    exact = split(split(formula, "(?<![<>])=")[-1], r"≈|\\approx")
     return (exact[0] if _HAS_NUMBER.search(exact[0]) else exact[-1]).rstrip(".,;\\ ") or formula
 
 
@@ -117,39 +142,31 @@ def _statement(text: str, cue: re.Match[str]) -> Statement | None:
     if re.search(r"(?i)\b(?:if|whether|wrong|incorrect|another|other) (?:the |my |this )?$", lead):
         return None
     sentence = next(_sentences(rest), "")
-    hedge = Statement(cue.start(), None)
-    if _HEDGE.search(lead + sentence.split(", ")[0]):
-        return hedge
+    hedged = bool(_HEDGE.search(lead + re.split(r", (?!or\b)", sentence)[0]))
     if letter := _LETTER.match(rest):
-        if _OTHER_LETTER.match(rest, letter.end()):
-            return hedge
-        return Statement(cue.start(), (letter[1] or letter[2]).upper(), letter=True)
-    if re.search("(?i)option|choice", cue[0]):
+        alone = not _OTHER_LETTER.match(rest, letter.end())
+        return Statement((letter[1] or letter[2]).upper() if alone else None, hedged, letter=True)
+    if re.search("(?i)option|choice", cue[0]) or _REMARK.match(sentence):
         return None
     found = list(values(sentence))
     if not found:
-        word = re.fullmatch(r"(?:an? )?([^\W\d]+(?: [^\W\d]+)?)[\s.*]*", sentence)
-        if word is None or re.search(
-            r"(?i)correct|right|wrong|consistent|valid|same|below|follow|\bnot\b", word[1]
-        ):
-            return None
-        return Statement(cue.start(), NUMBER_WORDS.get(word[1].lower(), word[1]))
-    if found[0].start > 0 and not _ruled_out(sentence, found[0]):  # a sentence of its own
-        answer = _main_value(sentence, found)
-        return Statement(cue.start(), answer) if answer else None
-    return Statement(cue.start(), _with_companions(sentence, found, 0), final=bool(cue["final"]))
+        word = re.fullmatch(r"((?!not\b)[^\W\d]+(?: [^\W\d]+)?)[\s.*]*", sentence)
+        return Statement(NUMBER_WORDS.get(word[1].lower(), word[1]), hedged) if word else None
+    if found[0].start > 0:  # a sentence of its own
+        return Statement(_main_value(sentence, found), hedged)
+    final = bool(cue["final"]) and len(found) == 1 and len(sentence[found[0].end :].split()) <= 1
+    return Statement(_with_companions(sentence, found, 0), hedged, final)
 
 
 def closing_value(text: str) -> str | None:
     """The value that the closing statement gives, for a response that names no answer."""
     for sentence in reversed(list(_sentences(text[-_WINDOW:]))[-_LOOK_BACK:]):
-        if _HEDGE.search(sentence):
+        found, letter = list(values(sentence)), _CHOSEN.search(sentence)
+        if (_HEDGE if found or letter else _REFUSAL).search(sentence):
             return None
-        if letter := re.search(
-            r"^\W*([A-H])\W*$|\b(?i:option|choice) \W*([A-H])\W* is (?:the )?correct", sentence
-        ):
-            return letter[1] or letter[2]
-        if found := list(values(sentence)):
+        if letter:
+            return letter[letter.lastindex or 0]
+        if found:
             return _main_value(sentence, found)
     return None
 
@@ -167,11 +184,16 @@ def _sentences(text: str) -> Iterator[str]:
 def _main_value(sentence: str, found: list[Value]) -> str | None:
     """The value that a sentence is about: bold if any is, else the last that is not an aside."""
 
-    def rank(index: int) -> tuple[bool, bool, bool, int]:
-        before = sentence[: found[index].start]
-        aside = _ASIDE.search(before[-60:]) or (index and _ruled_out(sentence, found[index]))
-        is_name = found[index].delimited and len(found[index].text) == 1 and found[index].text.isalpha()
-        return not is_name, before.count("**") % 2 == 1, not aside, index
+    def rank(index: int) -> tuple[int, ...]:
+        value = found[index]
+        before = sentence[: value.start]
+        bold = before.count("**") % 2
+        in_brackets = (
+            before.count("(") > before.count(")") or sentence[value.start] == "(" and not value.delimited
+        )
+        ordinal = sentence.startswith(("st", "nd", "rd", "th"), value.end)
+        aside = ordinal or _ASIDE.search(before[-30:]) or _ruled_out(sentence, value)
+        return not value.text.isalpha(), bold, not in_brackets, not aside, index
 
     return _with_companions(sentence, found, max(range(len(found)), key=rank))
 
@@ -207,6 +229,4 @@ def _with_companions(sentence: str, found: list[Value], index: int) -> str | Non
 
 def _ruled_out(sentence: str, value: Value) -> bool:
     before = sentence[max(0, value.start - 40) : value.start]
-    return bool(
-        NEGATION.search(before) or _BOUND.search(before) or re.search(r"(?:^\w+ than|between) $", before)
-    )
+    return bool(NEGATION.search(before) or _BOUND.search(before))

@@ -15,7 +15,7 @@ class Span(NamedTuple):
 
 
 _LOW, _HIGH = r"-\infty", r"\infty"
-_SIGN = re.compile(r"[<>]|\\(?:[lgn]e|cup|mathbb)(?![a-zA-Z])|[Rr]eal")
+_SIGN = re.compile(r"[<>]|\\(?:[lgn]e|cup|mathbb|infty)(?![a-zA-Z])|[Rr]eal")
 _REALS = re.compile(r"\\mathbb ?\{?R\}?|(?i:all real(?: numbers|s)?)")
 _NAME = re.compile(r"(?:[a-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{\w+\})?(?:\([a-z]\))?")
 _FLIPPED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}

@@ -48,6 +48,7 @@ class Ordered:
 
     items: tuple["Answer", ...]
     brackets: str = "()"
+    layout: str = ""  # "row" or "column", if written as a matrix
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,14 @@ Answer = Scalar | Word | Choice | Numeral | Several | Ordered | Region | Relatio
 
 _LIST = r"(?:[,;]|\b(?:or|and)\b|\\\\)(?:[ ,]|\b(?:or|and)\b)*"
 _MATRIX = re.compile(
-    r"\\begin\{(?:[pbB]?matrix|smallmatrix|array\} ?\{[lcr| ]*)\}((?:(?!\\begin).)*)\\end\{\w+\}"
+    r"(?P<factor>[^=,(\[]{0,40}?)[(\[]? ?\\begin\{(?:[pbB]?matrix|smallmatrix|array\} ?\{[lcr| ]*)\}"
+    r"(?P<cells>(?:(?!\\begin).)*)\\end\{\w+\} ?[)\]]?"
 )
 _CHOICE = re.compile(
     r"(?i:(?:option|choice|answer):? *)?(?:\( *([A-Ja-e]) *\)[.:]?|([A-J])(?: *\)|[.:](?= |$)|$))(?: +|$|(?=[\d\\]))(.*)"
 )
 _NUMERAL = re.compile(
-    r"\(? *(-?(?=[A-F]*\d)[\dA-F. ]+|[A-F]{2,})\)? *(?:_\{[ (]*|\(?(?:in )?base )(\d\d?)[ )]*\}?"
+    r"\(? *(-?(?=[A-F]*\d)[\dA-F. ]+|[A-F]{2,})\)? *(?:_\{[ (]*|\(?(?:in )?base )(\d\d?|[a-z]{3,9})[ )]*\}?"
 )
 _QUANTIFIER = re.compile(r"[ ,]*(?:\\text\{ ?)?(?:\bfor (?:all|every|any)\b|\\forall).*")
 _INEQUALITY = r"[<>]|\\(?:[lgn]e|equiv|in)(?![a-zA-Z])"
@@ -103,13 +105,19 @@ def _choice(text: str) -> Answer | None:
 
 
 def _matrix(text: str) -> Answer | None:
-    found = _MATRIX.fullmatch(pair[1] if (pair := enclosed(text)) else text)
+    found = _MATRIX.fullmatch(text)
     if found is None:
         return None
-    rows = [tuple(map(read, split(row, "&"))) for row in split(found[1], r"\\\\") if row]
-    if len(rows) == 1 or all(len(row) == 1 for row in rows):
-        return Ordered(tuple(cell for row in rows for cell in row))
-    return Ordered(tuple(map(Ordered, rows)))
+    factor = found["factor"].removesuffix(r"\cdot ").strip()
+    factor += "1" if factor == "-" else ""
+    rows = [
+        tuple(read(rf"({factor})\cdot({cell})" if factor else cell) for cell in split(row, "&"))
+        for row in split(found["cells"], r"\\\\")
+        if row
+    ]
+    if all(len(row) == 1 for row in rows):
+        return Ordered(tuple(row[0] for row in rows), layout="column")
+    return Ordered(rows[0], layout="row") if len(rows) == 1 else Ordered(tuple(map(Ordered, rows)))
 
 
 def _region(text: str) -> Answer | None:
@@ -159,12 +167,14 @@ def _is_curve(left: str, right: str) -> bool:
 
 
 def _bracketed(text: str) -> Answer | None:
+    if re.fullmatch(r"[a-z](?:\(.*,.*\]|\[.*,.*\))", text):  # "t(0,4]": a gold that lost its \in
+        text = text[1:]
     if (pair := enclosed(text)) is None:
         return None
     brackets, inside = pair
     parts = split(inside, "[,;]")
     if brackets == r"\{\}" or (brackets == "{}" and len(parts) > 1):
-        return Several(_listed(parts), braces=True)
+        return Several(tuple(dict.fromkeys(_listed(parts))), braces=True)
     if len(parts) == 1:
         return read(inside)
     return _signs(text) or Ordered(tuple(map(read, parts)), brackets)
@@ -172,9 +182,10 @@ def _bracketed(text: str) -> Answer | None:
 
 def _signs(text: str) -> Answer | None:
     sign = re.compile(r"\\(pm|mp)(?![a-zA-Z]) ?")
-    if not sign.search(text):
+    count = len(sign.findall(text))
+    if not count:
         return None
-    if len(sign.findall(text)) > 1 and r"\mp" not in text and len(sign.findall(text)) <= 4:
+    if 1 < count <= 4 and r"\mp" not in text:
         return Several(_listed([sign.sub(mark, text, count=1) for mark in "+-"]))  # independent signs
     upper = sign.sub(lambda m: "+" if m[1] == "pm" else "-", text)
     lower = sign.sub(lambda m: "-" if m[1] == "pm" else "+", text)
@@ -183,10 +194,13 @@ def _signs(text: str) -> Answer | None:
 
 def _single(text: str) -> Answer:
     plain = words(text)
-    if found := _NUMERAL.fullmatch(plain):
-        return Numeral(found[1].replace(" ", "").lstrip("0"), int(found[2]))
+    if plain != text and (pair := enclosed(plain)) and pair[1].isalpha():
+        plain = pair[1]
+    found = _NUMERAL.fullmatch(plain)
+    if found and (base := NUMBER_WORDS.get(found[2], found[2])).isdecimal():
+        return Numeral(found[1].replace(" ", "").lstrip("0"), int(base))
     if re.fullmatch(r"(?:[^\W\d_]|[ .'-])+", plain) and re.search(r"\\text|[a-zA-Z]{4}|[^\x00-\x7f]", text):
-        name = " ".join(plain.lower().rstrip(".").split()).removeprefix("the ")
+        name = re.sub("^(?:the|an?) ", "", " ".join(plain.lower().rstrip(".").split()))
         if name in NUMBER_WORDS:
             return Scalar(NUMBER_WORDS[name])
         return Scalar(plain) if len(plain) == 1 else Word(name)

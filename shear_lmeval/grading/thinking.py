@@ -25,8 +25,11 @@ def after_thinking(response: str, prompt: str, think_end: str | None) -> str | N
         return text
 
     text = tail(response)
-    context = text if len(text) < len(response) else tail(prompt)[-200:] + text
-    return None if any(opener in context for opener in openers) else text
+    # A space follows a marker that the prompt only mentions, as in "use <think> tags".
+    opened = tail(prompt) if len(text) == len(response) else ""
+    if any(opener in text or re.search(re.escape(opener) + r"(?! \S)", opened) for opener in openers):
+        return None
+    return text
 
 
 def thinks_aloud(text: str) -> bool:

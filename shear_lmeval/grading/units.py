@@ -13,7 +13,7 @@ _SPELLINGS = {
     "radian": r"rad|radians?",
     "mm": r"mm|millimet(?:er|re)s?",
     "cm": r"cm|centimet(?:er|re)s?",
-    "m": r"m|met(?:er|re)s?",
+    "m": r"(?<![ap]\.)m|met(?:er|re)s?",
     "km": r"km|kilomet(?:er|re)s?",
     "inch": r"in|inch(?:es)?",
     "foot": r"ft|f[oe]{2}t",
@@ -46,7 +46,7 @@ SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 1
 # Without \text, a lone letter is a variable, so only longer units and real words count.
 _BARE = rf"(?:(?=[a-z][a-z./])(?:{'|'.join(_SPELLINGS.values())})|sq|(?=[a-z]*[aeiou])[a-z]{{4,}})(?![a-z])"
 _SUFFIX = re.compile(
-    rf"(?:\^\\circ(?: ?[CF]\b)?|%|\\text\{{[^{{}}\d]*\}}|(?<![a-zA-Z\\]){_BARE}|[^\x00-\x7f]+)"
+    rf"(?:\^\\circ(?: ?[CF]\b)?|%|\\text\{{[^{{}}\d]*\}}|(?<![a-zA-Z\\]){_BARE}|(?<![^\x00-\x7f])[^\x00-\x7f])"
     r"(?:\\text\{[^{}\d]*\}|\^\{-?[123]\}|\\cdot|[a-zA-Z ./]|[^\x00-\x7f])*+$"
 )
 _CHANGES_THE_VALUE = re.compile(
@@ -60,7 +60,7 @@ def split_unit(text: str) -> tuple[str, str]:
     suffix = _SUFFIX.search(text)
     if suffix is None or not (value := text[: suffix.start()].strip()) or value[-1] in "+-/_^{(":
         return text, ""
-    label = words(suffix[0]).lower().replace(r"^\circ", " degree ").strip()
+    label = words(suffix[0]).lower()
     if _CHANGES_THE_VALUE.search(label) or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)[^a-z]*$", value):
         return text, ""
     if zeros := sum(SCALES.get(word, 0) for word in label.split()):
@@ -70,7 +70,7 @@ def split_unit(text: str) -> tuple[str, str]:
 
 def unit_name(label: str) -> str:
     """The known units in `label`, in one spelling. Powers are ignored, since people drop them."""
-    label = re.sub(r"\bin (?=[a-z])", "", label)
+    label = re.sub(r"\bin (?=[a-z])", "", label.lower()).replace(r"^\circ", " degree ")
     return " ".join(sorted({n for name, form in _UNITS.items() if form.search(label) for n in name.split()}))
 
 

@@ -93,12 +93,12 @@ def main() -> None:
     try:
         _parse("1")
     except Exception as error:
-        print(json.dumps(repr(error)), file=replies)
+        print(repr(error), file=replies)
         return
     equivalent(r"2y=\frac{|x|}{2}+\sqrt{2}\sin(x)^{2}", "y=x")  # lazy imports must not use up a pair's time
     faulthandler.cancel_dump_traceback_later()
     _limit_memory()
-    print(json.dumps("ready"), file=replies)
+    print("ready", file=replies)
     for line in sys.stdin:
         print(json.dumps(_answer(*json.loads(line))), file=replies)
 
