@@ -3,8 +3,8 @@
 import os
 
 from shear_lmeval.errors import ShearError
-from shear_lmeval.grading.code.judge import Case, Problem, judge
 from shear_lmeval.grading.code.sandbox import Sandbox
+from shear_lmeval.grading.code.verdicts import Case, Problem, judge
 
 CANDIDATES = (
     Sandbox(bubblewrap=True, landlock=True),
