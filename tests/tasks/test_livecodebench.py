@@ -34,7 +34,7 @@ def row(name, day="2024-01-01", **changes):
         "question_title": "Double",
         "question_content": "Double {{n}}.",
         "platform": "atcoder",
-        "contest_date": f"{day}T00:00:00",
+        "contest_date": f"{day}T18:30:00",
         "starter_code": "",
         "difficulty": "easy",
         "public_test_cases": json.dumps([{"input": "1", "output": "2"}]),

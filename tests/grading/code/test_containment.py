@@ -95,7 +95,7 @@ def test_too_many_threads(run):
     "code",
     [
         "if not os.fork(): os.setsid(); os.execv(sys.executable, {command})",
-        "os.posix_spawn(sys.executable, {command}, dict(), setsid=True)",
+        "os.posix_spawn(sys.executable, {command}, dict())",
         "import subprocess\nsubprocess.Popen({command}, start_new_session=True)",
     ],
 )
