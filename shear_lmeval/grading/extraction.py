@@ -10,22 +10,27 @@ from .numerals import rational
 from .thinking import after_thinking, thinks_aloud
 
 _EMPTY = re.compile(
-    r"(?:\\(?:text\w*|mathrm|[lc]?dots|q?quad|square)|\\phantom\{\w*\}|(?:your |final )*answer(?: here)?|[\W_])*+",
-    re.I,
+    r"(?:\\(?:text\w*|mathrm|[lc]?dots|q?quad|square|phantom\{\w*\})"
+    r"|(?:your |final )*answer(?: here)?|[\W_])*+",
+    re.IGNORECASE,
 )
 # What may stand between the boxes of one list: delimiters, commas, "and", "or" and a name such as "y =".
 _BETWEEN = re.compile(
-    r"(?:[\s$,;*-]|\\[()\[\],; \\]|\\q?quad|\\text\{[ ,]*(?:and|or)[ ,]*\}|\b(?:and|or)\b|\\?\w+(?:_\{?\w\}?)? ?=)*+"
+    r"(?:[\s$,;*-]|\\[()\[\],; \\]|\\q?quad|\\text\{[ ,]*(?:and|or)[ ,]*\}|\b(?:and|or)\b"
+    r"|\\?\w+(?:_\{?\w\}?)? ?=)*+"
 )
 _UNDECIDED = re.compile(
-    r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps)[\s:$\\(\[]*$", re.I
+    r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps)[\s:$\\(\[]*$", re.IGNORECASE
 )
-_FULL_STOP = re.compile(r"(?:[.!?。$*%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)\s*$")
-_ENDS_IN_A_VALUE = re.compile(
-    r"(?:(?:[\dπ]|\\pi)[)}]*|^\W*[A-H]\W*)(?: (?!(?:and|plus|minus|times|from|with)\b)[a-z]{3,})?\s*$"
+_FULL_STOP = re.compile(r"(?:[.!?。$*%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)$")
+_VALUE_THEN_LABEL = re.compile(r"(?:\d|π|\\pi)[)}]*(?:[ /][a-zA-Z']+){0,6}$")
+_DANGLING = re.compile(
+    r"\b(?:an?|the|and|or|but|so|if|then|we|I|is|are|of|to|in|on|by|for|from|with|plus|minus|which)$"
 )
+_LONE_RESULT = re.compile(r"(?:=|\n|^) ?\S{1,30}(?: [a-z]+)?$")
 _MOST_BOXES = 30  # in one list
 _TAIL = 300  # characters that make up the end of a response
+_SHORT = 1000  # characters that hardly any token budget would cut off
 
 
 def extract_answer(
@@ -48,21 +53,36 @@ def extract_answer(
     filled = [box for box in found if not _EMPTY.fullmatch(box.content) or box.content == r"\{\}"]
     rest = text[found[-1].end :] if found else text
     if filled:
-        if musing and (thinks_aloud(rest) or (len(rest) > 10 and not _FULL_STOP.search(rest[-_TAIL:]))):
+        if musing and not _concludes(rest):
             return None
         boxed = _from_boxes(text, filled)
         return boxed if cut_off else _revised(boxed, rest)
     if cut_off or r"\boxed" in rest:  # a box that never closes
         return None
-    finished = bool(_FULL_STOP.search(text[-_TAIL:]))
     if musing:
-        stated = prose.last_statement(text[-_TAIL:].rpartition("\n\n")[2]) if finished else None
+        ending = text[-_TAIL:].rpartition("\n\n")[2]
+        stated = prose.last_statement(ending) if _FULL_STOP.search(ending) else None
         return stated.firm if stated else None
     if stated := prose.last_statement(rest):
         return stated.firm
-    if found or not (finished or _ENDS_IN_A_VALUE.search(text[-_TAIL:])):
-        return None
-    return prose.closing_value(text)
+    return prose.closing_value(text) if not found and _looks_finished(text) else None
+
+
+def _concludes(rest: str) -> bool:
+    """Whether what follows a box only rounds the response off."""
+    return len(rest) < _TAIL and not thinks_aloud(rest) and (len(rest) < 10 or bool(_FULL_STOP.search(rest)))
+
+
+def _looks_finished(text: str) -> bool:
+    """Whether a response ends on purpose. Small models often leave out the last full stop."""
+    ending = text[-_TAIL:]
+    if _FULL_STOP.search(ending):
+        return True
+    if _DANGLING.search(ending):
+        return False
+    if _LONE_RESULT.search(ending):
+        return ending[-1].isalnum() or ending[-1] in ")}"
+    return len(text) < _SHORT and "\n\n" not in text and bool(_VALUE_THEN_LABEL.search(ending))
 
 
 def _from_boxes(text: str, found: list[Box]) -> str | None:

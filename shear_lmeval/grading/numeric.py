@@ -1,9 +1,10 @@
 """Evaluate school formulas to 100 digits, in bounded time.
 
-This settles most pairs in microseconds, and settles them by their values, where math-verify rounds
+This settles most pairs without sympy, and settles them by their values, where math-verify rounds
 to a fixed number of decimal places. What it cannot read or tell apart is left to math-verify.
 """
 
+import contextlib
 import random
 import re
 import threading
@@ -19,7 +20,8 @@ _BITS = 340  # working precision
 _NOISE_BITS = 240  # a difference this far below the largest value met may be rounding error
 _SAFE_BITS = 64  # if every value met is within 2**±this, so small a difference means equality
 _MAX_ARGUMENT = 10**9  # of a power, a factorial or a function other than a logarithm
-_POINTS = 24  # values tried for the variables
+_POINTS, _SMALL_POINTS = 32, 24  # values tried for the variables
+_ENOUGH_POINTS = 8  # at which two formulas must agree, with none against
 
 _GREEK = "alpha|beta|gamma|delta|theta|lambda|mu|rho|sigma|tau|phi|varphi|omega|epsilon|ell"
 _VARIABLE = re.compile(rf"(?:[a-zA-Z]|\\(?:{_GREEK})(?![a-zA-Z]))(?: ?_\{{[^{{}}]*\}})?'*")
@@ -54,13 +56,16 @@ def _context() -> Any:
 
 @lru_cache(maxsize=4096)
 def _sample(name: str, point: int) -> Any:
-    """A variable's value. Whole for the letters that count things, and at times negative for the rest."""
+    """A variable's value: whole for the letters that count things, and at times negative for the rest."""
     draw = random.Random(f"{name} {point}")
+    # Small values keep powers exact; large ones show where floors and absolute values part ways.
+    size = 7 + point if point < _SMALL_POINTS else 41 * (point - _SMALL_POINTS + 1) ** 2
+    if name == "n":
+        return _context().mpf(size)
     if name[0] in "kmnKMN":
-        # n stays above k and m, so that (n - k)! is defined; n meets every remainder up to 24.
-        return _context().mpf(7 + point if name == "n" else draw.randint(2, 7 + point // 2))
+        return _context().mpf(draw.randint(2, size))  # below n, so that (n - k)! is defined
     sign = draw.choice((-1, 1)) if point % 2 else 1
-    return _context().mpf(sign * draw.uniform(0.1, 1 + point))
+    return _context().mpf(sign * draw.uniform(0.1, size - 6))
 
 
 class _Evaluator:
@@ -231,24 +236,29 @@ def real_value(text: str) -> float | None:
 
 def same_value(a: str, b: str, tolerance: Fraction) -> bool | None:
     """Whether two formulas agree wherever they were tried; None if that cannot be told."""
-    tried = 0
+    x, y = evaluate(a), evaluate(b)
+    if x is None or y is None:
+        return None
+    if not (x.variables or y.variables):
+        return _agree(x, y, tolerance)
+    agreements = 0
     for point in range(_POINTS):
-        x, y = evaluate(a, point), evaluate(b, point)
-        if x is None or y is None:
-            if point == 0:
-                return None
-            continue
-        constant = not (x.variables or y.variables)
-        if x.variables and y.variables and not (x.in_domain and y.in_domain):
-            continue
-        with _lock:
-            gap, largest = abs(x.number - y.number), max(x.largest, y.largest)
-            if constant and gap * tolerance.denominator < tolerance.numerator:
-                return True
-            if gap > _context().ldexp(1, largest - _NOISE_BITS):
+        with contextlib.suppress(Runaway):  # at this point only, as 2^{2^n} is
+            x, y = evaluate(a, point), evaluate(b, point)
+            if x is None or y is None or (x.variables and y.variables and not (x.in_domain and y.in_domain)):
+                continue
+            if (verdict := _agree(x, y, Fraction(0))) is False:
                 return False
-        sure = largest <= _SAFE_BITS and min(x.smallest, y.smallest) >= -_SAFE_BITS
-        if constant:
-            return sure or None
-        tried += sure
-    return tried >= _POINTS // 3 or None
+            agreements += bool(verdict)
+    return agreements >= _ENOUGH_POINTS or None
+
+
+def _agree(x: Value, y: Value, tolerance: Fraction) -> bool | None:
+    largest, smallest = max(x.largest, y.largest), min(x.smallest, y.smallest)
+    with _lock:
+        gap = abs(x.number - y.number)
+        if gap * tolerance.denominator < tolerance.numerator:
+            return True
+        if gap > _context().ldexp(1, largest - _NOISE_BITS):
+            return False
+    return max(largest, -smallest) <= _SAFE_BITS or None

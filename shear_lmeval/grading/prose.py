@@ -11,7 +11,8 @@ from .units import SCALES
 
 # Mathematics without delimiters: pieces that touch, or that have an operator between them.
 _PIECE = (
-    rf"(?:(?:\\?\$)?(?:{THOUSANDS}(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++|\\text\{{[^{{}}]{{0,60}}\}}"
+    rf"(?:(?:\\?\$)?(?:{THOUSANDS}(?!\d)|\d{{1,3}}(?: \d\d0)++(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
+    r"|\\text\{[^{}]{0,60}\}"
     rf"|\\[a-zA-Z]++|\\%|(?<![a-zA-Z'’])(?:sqrt|pi|{FUNCTIONS}|[a-zA-Z])(?![a-zA-Z'’])"
     r"|[(){}^_√π∞°%²³¼-¾]|!(?=[ ]?[-+*/=)])|(?<=\d):(?=\d))"
 )
@@ -26,12 +27,14 @@ _VALUE = re.compile(
     # A price's dollar sign opens no formula: words follow it, or a digit follows the next one.
     r"|(?<!\\)\$(?![\d.,]++ +[a-zA-Z]{2})(?P<d>(?:[^$\\\n]|\\.){1,300}+)\$(?!\d)"
     r"|(?P<tuple>(?<!\w)[(\[][-−\d./√π∞ ]{1,20}+(?:,(?!\d{3}\b)[-−+\d./√π∞ ]{1,20}+){1,8}[)\]])"
-    rf"|(?P<bare>(?:(?<![\w)])[-−±])?(?<![a-zA-Z]){_PIECE}(?:{_OPERATOR}?{_PIECE})*+(?: (?:{'|'.join(SCALES)})\b)?)",
+    rf"|(?P<bare>(?:(?<![\w)])[-−±])?(?<![a-zA-Z]){_PIECE}(?:{_OPERATOR}?{_PIECE})*+"
+    rf"(?: (?:{'|'.join(SCALES)})\b)?)",
 )
 _HAS_NUMBER = re.compile(r"\d|π|\\pi|∞|\\infty|[¼-¾]")
 _CUE = re.compile(
     r"(?P<final>\b(?:final|correct(?:ed)?) )?\b(?:answers?|option|choice)\b[*_]*+"
-    r"(?: (?:to|for) [^.\n:]{1,50}?)?(?: ?[:=]| (?:is|are|(?:should|must|would|will) be)\b:?|(?<=\*) *\n)"
+    r"(?: (?:to|for) (?:the|this|your|part) [^.\n:]{1,50}?)?"
+    r"(?: ?[:=]| (?:is|are|(?:should|must|would|will) be)\b:?|(?<=\*) *\n)"
     r"|^#+ (?:final )?answer *$|^####(?= *[-$]?[\d,.]+ *$)|答案(?:是|为|[:：])[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -40,7 +43,8 @@ _FILLER = re.compile(
     re.IGNORECASE,
 )
 _LETTER = re.compile(
-    r"(?:\$|\\\(|\\text(?:bf)?\{)*+(?:\(([A-Ja-e])\)|([B-H]|A(?! (?!is|because|since|and|or|as)[a-z]))(?![\w'’^]| ?[-+=/] ?[\d\\]))"
+    r"(?:\$|\\\(|\\text(?:bf)?\{)*+(?:\(([A-Ja-e])\)"
+    r"|([B-H]|A(?! (?!is|because|since|and|or|as)[a-z]))(?![\w'’^]| ?[-+=/] ?[\d\\]))"
 )
 _OTHER_LETTER = re.compile(
     r"[*$)}]*+ ?(?:,|/|,? ?(?:or|and)(?: \w+)?) ?[*$(]*[A-J]\b(?! ?\)? ?(?:is|are|would)\b)"
@@ -48,12 +52,14 @@ _OTHER_LETTER = re.compile(
 _SENTENCE_END = re.compile(r"[.!?][*)]*+(?=\s|$)|[。\n]")
 _AND = re.compile(r"[ *]*(?:,|,? ?(?:and|or))[ *]*")
 _REFUSAL = re.compile(
-    r"\b(?:unsure|unable|not sure|(?:can|could|do|did)(?: ?not|n?['’]t) (?:know|solve|find|tell|determine|work))\b",
+    r"\b(?:unsure|unable|not sure|(?:can|could|do|did)(?: ?not|n?['’]t)"
+    r" (?:know|solve|find|tell|determine|work))\b",
     re.IGNORECASE,
 )
 _HEDGE = re.compile(
     rf"{_REFUSAL.pattern}|\?\W{{0,3}}$"
-    r"|\b(?:maybe|perhaps|possibly|might|guess|somewhere|either|could be|is one of|(?:is|lies|be) between)\b",
+    r"|\b(?:maybe|perhaps|possibly|might|(?:I|would|my|best) guess|somewhere|either|could be"
+    r"|is one of|(?:is|lies|be) between)\b",
     re.IGNORECASE,
 )
 _REMARK = re.compile(
@@ -69,8 +75,8 @@ NEGATION = re.compile(
 _BOUND = re.compile(r"(?:(?:^|\bis |\bbe )(?:\w+ than|at least|at most)|between)[\s*]*$")
 # "She earns $18 in 3 days": a number after these only qualifies another.
 _ASIDE = re.compile(
-    r"\b(?:in|after|for|over|per|each|every|with|from|at|on|among|across|during|when|all|the|his|their"
-    r"|out of|to (?!be |about )[a-z]+) $"
+    r"\b(?:(?<!results )(?<!resulting )in|after|for|over|per|each|every|with|from|at|on|among|across"
+    r"|during|when|all|the|his|their|out of|to (?!be |about |get )[a-z]+) $"
 )
 _LOOK_BACK = 3  # sentences from the end in which a closing statement may stand
 _WINDOW = 2000  # characters in which to look for them
@@ -182,7 +188,7 @@ def _sentences(text: str) -> Iterator[str]:
 
 
 def _main_value(sentence: str, found: list[Value]) -> str | None:
-    """The value that a sentence is about: bold if any is, else the last that is not an aside."""
+    """The value that a sentence is about: a bold one, else a computed one, else the last that is no aside."""
 
     def rank(index: int) -> tuple[int, ...]:
         value = found[index]
@@ -193,7 +199,8 @@ def _main_value(sentence: str, found: list[Value]) -> str | None:
         )
         ordinal = sentence.startswith(("st", "nd", "rd", "th"), value.end)
         aside = ordinal or _ASIDE.search(before[-30:]) or _ruled_out(sentence, value)
-        return not value.text.isalpha(), bold, not in_brackets, not aside, index
+        computed = before.endswith(("= ", "=")) or re.search(r"\d.*=", value.text)
+        return not value.text.isalpha(), bold, not in_brackets, bool(computed), not aside, index
 
     return _with_companions(sentence, found, max(range(len(found)), key=rank))
 

@@ -73,7 +73,8 @@ _MATRIX = re.compile(
     r"(?P<cells>(?:(?!\\begin).)*)\\end\{\w+\} ?[)\]]?"
 )
 _CHOICE = re.compile(
-    r"(?i:(?:option|choice|answer):? *)?(?:\( *([A-Ja-e]) *\)[.:]?|([A-J])(?: *\)|[.:](?= |$)|$))(?: +|$|(?=[\d\\]))(.*)"
+    r"(?i:(?:option|choice|answer):? *)?(?:\( *([A-Ja-e]) *\)[.:]?|([A-J])(?: *\)|[.:](?= |$)|$))"
+    r"(?: +|$|(?=[\d\\]))(.*)"
 )
 _NUMERAL = re.compile(
     r"\(? *(-?(?=[A-F]*\d)[\dA-F. ]+|[A-F]{2,})\)? *(?:_\{[ (]*|\(?(?:in )?base )(\d\d?|[a-z]{3,9})[ )]*\}?"
@@ -169,7 +170,7 @@ def _is_curve(left: str, right: str) -> bool:
 def _bracketed(text: str) -> Answer | None:
     if re.fullmatch(r"[a-z](?:\(.*,.*\]|\[.*,.*\))", text):  # "t(0,4]": a gold that lost its \in
         text = text[1:]
-    if (pair := enclosed(text)) is None:
+    if (pair := enclosed(text)) is None or "matrix" in pair[0]:  # a determinant
         return None
     brackets, inside = pair
     parts = split(inside, "[,;]")

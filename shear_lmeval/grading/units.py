@@ -44,19 +44,21 @@ _UNITS = {name: re.compile(rf"(?<![a-z])(?:{forms})(?![a-z])") for name, forms i
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 # Without \text, a lone letter is a variable, so only longer units and real words count.
-_BARE = rf"(?:(?=[a-z][a-z./])(?:{'|'.join(_SPELLINGS.values())})|sq|(?=[a-z]*[aeiou])[a-z]{{4,}})(?![a-z])"
+_KNOWN = "|".join(_SPELLINGS.values())
+_BARE = rf"(?:(?=[a-z][a-z./])(?:{_KNOWN})|sq|(?=[a-z]*[aeiou])[a-z]{{4,}})(?![a-z])"
+_SIGN = r"[¢Ω\u3040-\u9fff]"  # and Chinese or Japanese words
 _SUFFIX = re.compile(
-    rf"(?:\^\\circ(?: ?[CF]\b)?|%|\\text\{{[^{{}}\d]*\}}|(?<![a-zA-Z\\]){_BARE}|(?<![^\x00-\x7f])[^\x00-\x7f])"
+    rf"(?:\^\\circ(?: ?[CF]\b)?|%|\\text\{{[^{{}}\d]*\}}|(?<![a-zA-Z\\]){_BARE}|(?<!{_SIGN}){_SIGN})"
     r"(?:\\text\{[^{}\d]*\}|\^\{-?[123]\}|\\cdot|[a-zA-Z ./]|[^\x00-\x7f])*+$"
 )
 _CHANGES_THE_VALUE = re.compile(
     r"\b(?:or|not|no|least|most|more|less|plus|minus|maybe|factorial|half|halves|thirds?|dozen|root"
-    r"|tenths?|hundredths?|thousandths?)\b|^(?:squared|cubed)"
+    r"|tenths?|hundredths?|thousandths?)\b|^(?:squared|cubed)|[万亿]"
 )
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    r"""`3 \text{ million km}` gives `(3)\cdot 10^{6}` and `km`. The unit is empty if it is not a known one."""
+    r"""`3 \text{ million km}` gives `(3)\cdot 10^{6}` and `km`. An unknown unit comes back empty."""
     suffix = _SUFFIX.search(text)
     if suffix is None or not (value := text[: suffix.start()].strip()) or value[-1] in "+-/_^{(":
         return text, ""

@@ -51,7 +51,7 @@ def equivalent(prediction: str, gold: str) -> bool:
             if (zero := (a - b).is_zero) is not None:  # math-verify takes any tiny difference for none
                 return zero
         return verify(b, a, timeout_seconds=None, raise_on_error=True)
-    except MemoryError:
+    except (MemoryError, OverflowError, RecursionError):
         raise
     except Exception:  # not mathematics; the parser raises plain `Exception`
         return False
@@ -72,7 +72,7 @@ def _answer(prediction: str, gold: str, seconds: float) -> tuple[bool, float] | 
             alarm.join()
     except KeyboardInterrupt:
         return "out of time"
-    except MemoryError:
+    except (MemoryError, OverflowError, RecursionError):
         return "out of memory"
     finally:
         faulthandler.cancel_dump_traceback_later()
