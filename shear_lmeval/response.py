@@ -7,6 +7,18 @@ Finish = Literal["eos", "stop", "length", "context"]
 
 
 @dataclass
+class Vote:
+    """How a sample was chosen. The lists are in the order of the cuts, or of the independent samples."""
+
+    first: "Record"  # the trace, or the first independent sample
+    total_tokens: int  # generated for this problem: the trace and every completion
+    cuts: list[int]  # where each completion leaves the trace's text
+    answers: list[str | None]  # None where a completion had no answer, or was not needed
+    weights: list[float | None]  # None where it was not needed
+    entropy: float | None  # in bits, when every completion ran
+
+
+@dataclass
 class Record:
     """How a sample was made. Logged beside it."""
 
@@ -14,6 +26,7 @@ class Record:
     tokens: int  # generated for this sample
     finish: Finish  # end token, stop string, token budget, or a budget shrunk to fit the context
     steps: list[dict[str, Any]] = field(default_factory=list)
+    vote: Vote | None = None
 
     @property
     def cut_off(self) -> bool:

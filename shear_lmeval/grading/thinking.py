@@ -12,11 +12,14 @@ _OPENS_ALOUD = re.compile(r"\s*(?:(?:Okay|Alright|Ok), (?:so|let me|let['’]s s
 _SECOND_THOUGHTS = ("Wait,", "But wait", "Hmm", "Hold on,", "Let me double-check")
 
 
+def thinking_markers(think_end: str | None) -> dict[str, str]:
+    """Each marker that ends thinking, with the one that opens it."""
+    return ({think_end: think_end.replace("/", "", 1)} if think_end else {}) | _MARKERS
+
+
 def after_thinking(response: str, prompt: str, think_end: str | None) -> str | None:
     """What follows the thinking: all of `response` if it has none, and None if the thinking never ends."""
-    markers = dict(_MARKERS)
-    if think_end:
-        markers[think_end] = think_end.replace("/", "", 1)
+    markers = thinking_markers(think_end)
     openers = [opener for closer, opener in markers.items() if opener != closer]
 
     def tail(text: str) -> str:

@@ -2,9 +2,11 @@
 
 import functools
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
+from shear_lmeval.errors import ShearError
 from shear_lmeval.paths import shipped
 
 
@@ -13,6 +15,20 @@ def register_model(_: ModuleType) -> None:
 
     if "shear" not in model_registry:
         model_registry.register("shear", target="shear_lmeval.harness.model:ShearLM")
+    _shorten_errors()
+
+
+def _shorten_errors() -> None:
+    """A `ShearError` that nobody catches prints its one line, without a traceback."""
+    previous = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if isinstance(error, ShearError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            previous(kind, error, traceback)
+
+    sys.excepthook = show
 
 
 def register_tasks(manager: ModuleType) -> None:

@@ -1,7 +1,7 @@
 """Tasks whose response ends in one answer: the maths sets, GPQA and a user's own file."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +14,7 @@ from shear_lmeval.data.problems import Problem, read_problems, user_turn
 from shear_lmeval.errors import ShearError
 from shear_lmeval.harness.tasks.base import Doc, ShearTask
 from shear_lmeval.harness.tasks.scoring import Grade, Sample, majority_is_correct
+from shear_lmeval.response import Response, Vote
 
 
 class AnswerTask(ShearTask):
@@ -49,12 +50,25 @@ class AnswerTask(ShearTask):
 
     def columns(self, doc: Doc, grades: list[Grade]) -> dict[str, float]:
         columns = super().columns(doc, grades)
+        before = grading.timeouts()
         if len(grades) > 1:
-            before = grading.timeouts()
             groups = grading.group_answers([grade.answer for grade in grades])
             columns[f"maj@{len(grades)}"] = float(majority_is_correct(grades, groups))
-            columns["timeouts"] += grading.timeouts() - before
+        if votes := [record.vote for grade in grades if (record := grade.sample.record) and record.vote]:
+            columns |= self._vote_columns(doc, grades[0].sample, votes)
+        columns["timeouts"] += grading.timeouts() - before
         return columns
+
+    def _vote_columns(self, doc: Doc, like: Sample, votes: list[Vote]) -> dict[str, float]:
+        """The headline is the mode's accuracy. `last_answer` is the score without the vote."""
+        firsts = [
+            replace(like, response=Response.of(v.first.text, v.first), cut_off=v.first.cut_off) for v in votes
+        ]
+        return {
+            "last_answer": fmean(self.grade_one(doc, first).correct for first in firsts),
+            "total_tokens": fmean(vote.total_tokens for vote in votes),
+            "completions": fmean(len(vote.answers) for vote in votes),
+        }
 
 
 class CustomTask(AnswerTask):

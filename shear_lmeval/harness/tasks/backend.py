@@ -24,22 +24,30 @@ FULL_BUDGET = 0.99  # text that is tokenised again can come out a little shorter
 
 
 def running_model() -> Any:
-    """The model under evaluation, or None. The harness passes it to no task, so ask its `evaluate` frame."""
+    lm = _evaluation().get("lm")
+    return lm.lm if isinstance(lm, CachingLM) else lm
+
+
+def running_tasks() -> dict[str, Any]:
+    return _evaluation().get("eval_tasks", {})
+
+
+def _evaluation() -> dict[str, Any]:
+    """The harness shows a task no model and a model no task, so ask its `evaluate` frame, if there is one."""
     frame = inspect.currentframe()
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
         "lm_eval.evaluator",
         "evaluate",
     ):
         frame = frame.f_back
-    lm = frame.f_locals.get("lm") if frame else None
-    return lm.lm if isinstance(lm, CachingLM) else lm
+    return dict(frame.f_locals) if frame else {}
 
 
 class Backend:
     def __init__(self, lm: Any, model_args: dict[str, Any]) -> None:
         self.lm = lm
         self.model_args = model_args
-        self.tokenizer = getattr(lm, "tokenizer", None)
+        self.tokenizer = getattr(lm, "tokenizer", None) if hasattr(lm, "tok_encode") else None
         # True when the harness's code does the generating, with a tokenizer that we can count with.
         self.stock = bool(
             self.tokenizer is not None

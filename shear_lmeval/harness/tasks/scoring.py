@@ -10,7 +10,7 @@ from typing import Any
 
 from shear_lmeval.response import Record
 
-LOWER_IS_BETTER = ("no_answer", "timeouts", "tokens", "cut_off")
+LOWER_IS_BETTER = ("no_answer", "timeouts", "tokens", "cut_off", "total_tokens", "completions")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Builds an artifact: traces, then step labels, then the layer, direction and probe."""

@@ -1,0 +1,69 @@
+"""The `shear` command: parse, call, print."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from shear_lmeval.build.options import BuildOptions
+from shear_lmeval.errors import ShearError, validated
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+DEFAULT = BuildOptions(model="")
+
+
+@app.callback()
+def main() -> None:
+    """Tools for the `shear` model of lm-evaluation-harness."""
+
+
+@app.command()
+def build(
+    context: typer.Context,
+    model: Annotated[str, Option(help="A Hub id or a folder.")],
+    output: Annotated[Path | None, Option(help="By default, where `--model shear` will find it.")] = None,
+    problems: Annotated[int, Option(help="How many to use, at most.")] = DEFAULT.problems,
+    data: Annotated[
+        Path | None, Option(help="JSONL or CSV of problems and answers, in place of MATH.")
+    ] = None,
+    max_tokens: Annotated[int, Option(help="The budget of each trace.")] = DEFAULT.max_tokens,
+    layer: Annotated[int | None, Option(help="By default, the best by Ridge R².")] = None,
+    theta: Annotated[float, Option(help="The share of later steps that must be correct.")] = DEFAULT.theta,
+    anchor: Annotated[str, Option(help="A step's first_token, or the delimiter before it.")] = DEFAULT.anchor,
+    think_end: Annotated[str, Option(help="The marker that ends the reasoning.")] = DEFAULT.think_end,
+    seed: Annotated[int, Option(help="For the problems, the splits and the probe.")] = DEFAULT.seed,
+    revision: Annotated[str | None, Option(help="A Hub branch, tag or commit.")] = None,
+    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = DEFAULT.dtype,
+    device: Annotated[str | None, Option(help="By default, all the GPUs there are, else the CPU.")] = None,
+) -> None:
+    """Build a model's probe and direction. A build that was stopped goes on where it was."""
+    try:
+        options = validated(BuildOptions, {name: context.params[name] for name in BuildOptions.model_fields})
+        from shear_lmeval.build import pipeline  # torch takes seconds to import
+        from shear_lmeval.editing.artifact import built_folder
+
+        output = output or built_folder(model)
+        artifact, traces = pipeline.build(options, output, device)
+    except ShearError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+    info, figures = artifact.info, artifact.info.figures
+    lines = {
+        "Traces": "{problems} ({cut_off} cut off), {steps} steps, {correct_steps:.1%} correct".format(
+            **figures
+        ),
+        "Layer": info.layer,
+        "Held-out AUC": "{held_out_auc:.3f} on {held_out_steps} steps".format(**figures),
+        "Valid s*": figures["valid_stability_indices"],
+        "Direction consistency": (
+            "{direction_consistency:.3f} ({direction_consistency_left_out:.3f} leaving each trace out)"
+        ).format(**figures),
+        "Relative edit size": f"{info.edit_size:.2%}" if info.edit_size else "no step is below tau_low",
+        "Grader time-outs": figures["grader_timeouts"],
+        "Artifact": output,
+        "Traces kept in": traces,
+    }
+    for name, value in lines.items():
+        typer.echo(f"{name:<22}{value}")

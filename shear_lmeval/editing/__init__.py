@@ -1,0 +1,1 @@
+"""SHEAR: where steps start, the probe, the control law, and the artifact that holds them."""

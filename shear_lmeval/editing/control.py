@@ -1,0 +1,38 @@
+"""The probe, and the control law that turns its confidence into the size of an edit."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+def make_probe(width: int) -> nn.Sequential:
+    """Gives the logit of the confidence that a step is correct."""
+    return nn.Sequential(
+        nn.Linear(width, 256), nn.ReLU(), nn.LayerNorm(256), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)
+    )
+
+
+def confidence(probe: nn.Module, states: Tensor) -> Tensor:
+    return probe(states.float())[:, 0].sigmoid()
+
+
+@dataclass(frozen=True)
+class Control:
+    """The paper's constants."""
+
+    beta: float = 3.0
+    lam: float = 0.01
+    k: int = 5
+    sigma0: float = 0.01
+    gamma: float = 0.005
+
+    def alpha(self, windows: Tensor, taus: Tensor) -> Tensor:
+        """Equations 4 to 6. `windows` is [steps, k]: each step's confidence last, NaN where there is none."""
+        c, (low, high) = windows[:, -1], taus
+        # A threshold of 0 or 1 divides by zero, but only on the side that `where` leaves out.
+        reinforce = torch.where(c > high, (c - high) / (1 - high), 0)
+        correct = torch.where(c < low, (low - c) / low, 0)
+        variance = (windows - windows.nanmean(1, keepdim=True)).square().nanmean(1)
+        boost = 1 + (variance > self.gamma) * (variance / self.sigma0).clamp(max=2)
+        return (self.lam * reinforce - self.beta * correct) * boost

@@ -1,0 +1,67 @@
+"""The edit, as an engine tap."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from shear_lmeval.editing.artifact import Artifact
+from shear_lmeval.editing.control import Control, confidence
+from shear_lmeval.editing.steps import StepRule, StepTap
+from shear_lmeval.engine import Span
+
+
+class Editor(StepTap):
+    """Adds `scale * alpha * direction` at each anchor. All of a pass's steps are edited at once."""
+
+    def __init__(self, artifact: Artifact, rule: StepRule, control: Control, scale: float = 1.0) -> None:
+        super().__init__(rule)
+        self.layers = (artifact.info.layer,)
+        self._control, self._scale = control, scale
+        self._probe, self._direction = artifact.probe, artifact.direction
+        self._taus = torch.tensor([artifact.info.tau_low, artifact.info.tau_high], dtype=torch.float32)
+        self._inputs: list[Tensor] = []
+        self._outputs: Tensor | None = None
+
+    def prepare(self, spans: list[Span]) -> None:
+        super().prepare(spans)
+        self._outputs = None
+        if not self.anchored:
+            return
+        # Windows index into this pass's confidences, followed by `earlier` ones from past passes.
+        count, earlier, windows = len(self.anchored), [math.nan], []
+        for i, step in enumerate(self.anchored):
+            if i == 0 or self.anchored[i - 1].job is not step.job:
+                past = step.job.notes.steps[max(0, step.number - self._control.k) : step.number]
+                window = [count] * self._control.k + [count + len(earlier) + n for n in range(len(past))]
+                earlier += [before.c for before in past]
+            window = [*window, i][-self._control.k :]
+            windows.append(window)
+        rows = [step.row for step in self.anchored]
+        self._inputs = [torch.tensor(rows), torch.tensor(windows), torch.tensor(earlier, dtype=torch.float32)]
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        if not self.anchored:
+            return hidden
+        device = hidden.device
+        if self._direction.device != device:
+            self._probe, self._direction, self._taus = (
+                x.to(device) for x in (self._probe, self._direction, self._taus)
+            )
+        rows, windows, earlier = (tensor.to(device, non_blocking=True) for tensor in self._inputs)
+        with torch.autocast(device.type, enabled=False):
+            states = hidden.index_select(0, rows).float()
+            c = confidence(self._probe, states)
+            alpha = self._scale * self._control.alpha(torch.cat([c, earlier])[windows], self._taus)
+            edits = alpha[:, None] * self._direction
+            self._outputs = torch.stack([c, alpha, edits.norm(dim=1) / states.norm(dim=1)], 1)
+        return hidden.index_copy(0, rows, (states + edits).to(hidden.dtype))
+
+    def collect(self) -> None:
+        if not self.anchored:
+            return
+        if self._outputs is None:
+            raise RuntimeError(f"the model never ran layer {self.layers[0]}, so nothing was edited")
+        for anchored, values in zip(self.anchored, self._outputs.tolist(), strict=True):
+            step = anchored.job.notes.steps[anchored.number]
+            step.c, step.alpha, step.size = values

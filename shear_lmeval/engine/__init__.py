@@ -1,0 +1,6 @@
+"""Continuous batching over a Hugging Face model: token ids in, token ids out."""
+
+from shear_lmeval.engine.engine import Engine
+from shear_lmeval.engine.request import Job, Request, Sampling, Span, Tap
+
+__all__ = ["Engine", "Job", "Request", "Sampling", "Span", "Tap"]

@@ -1,0 +1,118 @@
+"""The attention function that the model calls in place of its own."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from shear_lmeval.engine.device import attention_scores
+from shear_lmeval.engine.plan import Plan, make_plan
+from shear_lmeval.engine.request import Span
+from shear_lmeval.engine.store import BLOCK, Store
+
+NAME = "shear_blocks"
+
+
+class Batch:
+    """One pass's tokens, packed end to end, and their places in the store."""
+
+    def __init__(self, spans: list[Span], store: Store) -> None:
+        self.store = store
+        lengths = np.array([len(span.tokens) for span in spans])
+        sizes = np.array([len(span.job.blocks) for span in spans])
+        blocks = np.concatenate([span.job.blocks for span in spans])
+        store.compact(blocks)
+        self.ends = np.cumsum(lengths)
+        shifts = np.array([span.end for span in spans]) - self.ends
+        self.positions = np.arange(self.ends[-1]) + np.repeat(shifts, lengths)
+        self._tables = store.slots[blocks]
+        self._table_starts = np.repeat(np.cumsum(sizes) - sizes, lengths)
+        written = blocks[self._table_starts + self.positions // BLOCK] * BLOCK + self.positions % BLOCK
+        self._cells = [
+            written,
+            np.fromiter(store.copies, np.int64),
+            np.fromiter(store.copies.values(), np.int64),
+        ]
+        store.copies = {}
+        # By device, since layers may lie on several.
+        self._rows: dict[torch.device, list[Tensor]] = {}
+        self._plans: dict[tuple[torch.device, int | None], Plan] = {}
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> Tensor:
+        """Stores [heads, tokens, width] keys and values, and returns the layer's pool."""
+        heads, _, width = key.shape
+        if layer not in self.store.pools:
+            self.store.pools[layer] = value.new_zeros(2, 0, heads, BLOCK, width)
+        pool = self.store.pool(layer)
+        if key.device not in self._rows:
+            planes = (np.arange(2)[:, None] * pool.shape[1] * heads + np.arange(heads)).reshape(-1, 1) * BLOCK
+            rows = (planes + self.store.slots[c // BLOCK] * heads * BLOCK + c % BLOCK for c in self._cells)
+            self._rows[key.device] = [
+                torch.as_tensor(r.ravel()).to(key.device, non_blocking=True) for r in rows
+            ]
+        written, targets, sources = self._rows[key.device]
+        flat = pool.view(-1, width)
+        flat.index_copy_(0, written, torch.cat([key, value]).view(-1, width))
+        if len(targets):  # after the write, as the source may be computed in this very pass
+            flat.index_copy_(0, targets, flat.index_select(0, sources))
+        return pool
+
+    def plan(self, window: int | None, heads: int, pool: Tensor) -> Plan:
+        key = (pool.device, window)
+        if key not in self._plans:
+            self._plans[key] = make_plan(
+                self.positions, self._table_starts, self._tables, window, heads, pool.shape[2], pool
+            )
+        return self._plans[key]
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    batch: Batch,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, width] in, [1, tokens, heads, width] out."""
+    heads, tokens, width = query.shape[1:]
+    pool = batch.write(module.layer_idx, key[0].to(value.dtype), value[0])
+    plan = batch.plan(sliding_window, heads, pool)
+    keys, values = pool
+
+    queries = query.to(value.dtype).transpose(1, 2).reshape(-1, width).index_select(0, plan.queries)
+    scores = _join(
+        [
+            attention_scores(queries[t.rows].view(-1, t.height, width), _blocks(keys, t.slots), scaling)
+            for t in plan.tiles
+        ]
+    )
+    weights = []
+    for lines in plan.lines:
+        line = scores.index_select(0, lines.rows).view(len(lines.mask), heads, -1)
+        if softcap:
+            line.div_(softcap).tanh_().mul_(softcap)
+        weights.append(line.add_(lines.mask).softmax(-1).to(value.dtype).view(-1, BLOCK))
+    tiled = _join(weights).index_select(0, plan.weights)
+    parts = _join([tiled[t.rows].view(-1, t.height, BLOCK).bmm(_blocks(values, t.slots)) for t in plan.tiles])
+    output = nn.functional.embedding_bag(plan.parts, parts, plan.offsets, mode="sum")
+    return output.view(1, tokens, heads, width), None
+
+
+def _blocks(pool: Tensor, slots: slice | Tensor) -> Tensor:
+    return (pool[slots] if isinstance(slots, slice) else pool.index_select(0, slots)).flatten(0, 1)
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    rows = [tensor.flatten(0, -2) for tensor in tensors]
+    return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+AttentionInterface.register(NAME, attend)

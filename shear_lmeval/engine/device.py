@@ -1,0 +1,59 @@
+"""Everything that differs between devices."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Sizes and rough costs. They are fixed, not timed, so that a run schedules the same way every time."""
+
+    rows: int  # more sequences at once gain nothing
+    tokens: int  # per pass
+    scores: int  # attention scores per pass and layer, which bounds the working memory
+    pass_cost: float  # of a pass with no tokens, in tokens
+    read_cost: float  # of reading as many KV bytes as the weights have, in tokens
+
+
+def profile(device: torch.device) -> Profile:
+    if device.type == "cpu":
+        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=50)
+    return Profile(rows=1024, tokens=2048, scores=2**28, pass_cost=1024, read_cost=200)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which psutil does not see
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def attention_scores(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """[n, q, d] and [n, k, d] to [n, q, k]."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32).mul_(scale)
+    return torch.baddbmm(queries.new_empty(()), queries, keys.mT, beta=0, alpha=scale)
+
+
+def packed_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """A faster `forward` for a plain linear layer on a CPU, on weights laid out once for oneDNN."""
+    if type(module) is not nn.Linear or "forward" in vars(module) or not torch.backends.mkldnn.is_available():
+        return None
+    weight, bias, ops = module.weight, module.bias, torch.ops.mkldnn
+    native = weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and ops._is_mkldnn_bf16_supported()
+    )
+    if weight.device.type != "cpu" or type(weight) is not nn.Parameter or not native:
+        return None
+    packed, linear = ops._reorder_linear_weight(weight.detach(), 64), ops._linear_pointwise.default
+    return lambda x: linear(x, packed, bias, "none", [], "")

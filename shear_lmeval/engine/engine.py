@@ -1,0 +1,186 @@
+"""The loop: schedule, run, record."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shear_lmeval.engine import device
+from shear_lmeval.engine.drafter import Drafter
+from shear_lmeval.engine.request import Job, Request, Span, Tap
+from shear_lmeval.engine.runner import Runner
+from shear_lmeval.engine.scheduler import Limits, Scheduler
+from shear_lmeval.engine.store import BLOCK, Store, blocks_for
+from shear_lmeval.errors import ShearError
+
+KV_SHARE = 0.7  # of free memory; the rest is for a pass's own tensors
+
+
+@dataclass
+class Counts:
+    passes: int = 0
+    fed: int = 0  # tokens through the model: prompts, drafts and re-runs included
+    kept: int = 0  # tokens generated or scored
+    evictions: int = 0
+    peak_blocks: int = 0
+
+
+class Engine:
+    """Requests may be submitted and released between any two steps."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        max_rows: int | None = None,
+        kv_tokens: int | None = None,
+        draft: bool = True,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.counts = Counts()
+        self._tap: Tap | None = None
+        self._runner = Runner(model, autocast)
+        self._profile = profile = device.profile(model.device)
+        block_bytes = self._runner.block_bytes()
+        capacity = min(int(device.free_bytes(d) * KV_SHARE) // size for d, size in block_bytes.items())
+        heads = model.config.get_text_config().num_attention_heads
+        limits = Limits(min(max_rows or profile.rows, profile.rows), profile.tokens, profile.scores // heads)
+        store = Store(blocks_for(kv_tokens) if kv_tokens else capacity)
+        self._scheduler = Scheduler(store, limits, self._draft)
+        self._drafter = Drafter() if draft else None
+        weight_bytes = sum(p.nbytes for p in model.parameters())
+        self._read_cost = profile.read_cost * block_bytes.total() / BLOCK / weight_bytes  # per cached token
+
+    @property
+    def kv_tokens(self) -> int:
+        """How many tokens the KV store may hold."""
+        return self._scheduler.store.capacity * BLOCK
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [job for job in (*self._scheduler.running, *self._scheduler.waiting) if not job.finish]
+
+    def submit(self, request: Request) -> Job:
+        job = Job(request, [*request.prompt, *request.given])
+        if request.parent:  # ahead of new work, since its parent holds memory until it is done
+            waiting = self._scheduler.waiting
+            waiting.insert(
+                next((i for i, j in enumerate(waiting) if not j.request.parent), len(waiting)), job
+            )
+        else:
+            self._scheduler.waiting.append(job)
+        return job
+
+    def release(self, job: Job) -> None:
+        """Drops a job that is no longer wanted, finished or not, and frees its memory."""
+        job.request.keep = False
+        self._scheduler.remove(job)
+
+    @contextmanager
+    def session(self, tap: Tap | None = None) -> Iterator[None]:
+        """`step` works inside. Afterwards the model is as it was, and no job or KV memory is left."""
+        scheduler, self._tap = self._scheduler, tap
+        try:
+            with self._runner.attached(tap):
+                yield
+        finally:
+            scheduler.reset(scheduler.store.capacity)
+            scheduler.waiting.clear()
+
+    def step(self) -> list[Job]:
+        """One forward pass. Returns the jobs that it finished."""
+        with suppress(torch.OutOfMemoryError):
+            return self._step(self._tap)
+        self._shrink()
+        return []
+
+    def complete(self, requests: Iterable[Request], tap: Tap | None = None) -> list[Job]:
+        with self.session(tap):
+            jobs = [self.submit(request) for request in requests]
+            while self.busy:
+                self.step()
+        return jobs
+
+    def _step(self, tap: Tap | None) -> list[Job]:
+        evictions = self._scheduler.evictions
+        spans = self._scheduler.schedule()
+        self.counts.evictions += self._scheduler.evictions - evictions
+        if tap:
+            tap.prepare(spans)
+        tokens, logprobs = self._runner.run(spans, self._scheduler.store)
+        if tap:
+            tap.collect()
+        counts = self.counts
+        counts.passes += 1
+        counts.fed += sum(len(span.tokens) for span in spans)
+        counts.peak_blocks = max(counts.peak_blocks, self._scheduler.store.used)
+
+        finished, row = [], 0
+        for span in spans:
+            job, rows = span.job, slice(row, row + span.logits)
+            row, replayed = rows.stop, job.finish is not None
+            if job.scoring:
+                self._score(span, tokens[rows], logprobs[rows])
+            elif tokens[rows]:
+                self._extend(span, tokens[rows])
+            job.computed = min(span.end, len(job.tokens) - 1)
+            if job.finish and job.computed == job.to_feed:
+                self._scheduler.retire(job)
+                if tap:
+                    tap.finish(job)
+                if not replayed:
+                    finished.append(job)
+        return finished
+
+    def _extend(self, span: Span, chosen: list[int]) -> None:
+        """Keeps the chosen tokens for as long as the draft foresaw them."""
+        job, request, before = span.job, span.job.request, len(span.job.tokens)
+        for token, drafted in zip(chosen, [*span.tokens[before - span.start :], None], strict=True):
+            job.tokens.append(token)
+            if token in request.end_tokens:
+                job.finish = "eos"
+            elif request.stop and request.stop(job.tokens):
+                job.finish = "stop"
+            elif job.generated == request.max_tokens:
+                job.finish = "length"
+            if job.finish or token != drafted:
+                break
+        self.counts.kept += len(job.tokens) - before
+        if self._drafter:
+            self._drafter.learn(job, job.tokens[before:])
+
+    def _score(self, span: Span, chosen: list[int], logprobs: list[float]) -> None:
+        job = span.job
+        job.is_greedy &= chosen == job.tokens[span.end + 1 - len(chosen) : span.end + 1]
+        job.logprob += sum(logprobs)
+        job.scored += len(chosen)
+        self.counts.kept += len(chosen)
+        if span.end == job.to_feed:
+            job.finish = "length"
+
+    def _draft(self, job: Job, limit: int) -> list[int]:
+        if not self._drafter:
+            return []
+        # A drafted token costs its products and a little attention. A kept one saves the job a whole pass.
+        read = self._read_cost * len(job.tokens)
+        break_even = (1 + read / 4) / (1 + read + self._profile.pass_cost / len(self._scheduler.running))
+        return self._drafter.propose(job, limit, max(break_even, 0.1))
+
+    def _shrink(self) -> None:
+        """The device ran out of memory mid-pass: evict everything, and go on with less."""
+        scheduler = self._scheduler
+        limits = scheduler.limits
+        if limits.rows == limits.tokens // 2 == 1:
+            raise ShearError("there is not enough memory to run even one sequence")
+        limits.rows = max(1, min(limits.rows, len(scheduler.running)) * 3 // 4)
+        limits.tokens, limits.reads = max(2, limits.tokens // 2), max(2, limits.reads // 2)
+        longest = max(blocks_for(len(job.tokens) + job.request.max_tokens) for job in scheduler.running)
+        self.counts.evictions += len(scheduler.running)
+        smaller = max(longest, len(scheduler.store.slots) * 4 // 5)
+        scheduler.reset(min(scheduler.store.capacity, smaller))

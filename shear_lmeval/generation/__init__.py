@@ -1,0 +1,1 @@
+"""Text on top of the engine: prompts, stop strings, and procedures that turn jobs into a response."""

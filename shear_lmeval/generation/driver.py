@@ -1,0 +1,70 @@
+"""Runs many procedures in one batch, with a progress bar."""
+
+import time
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from shear_lmeval.engine import Engine, Job, Request, Tap
+
+Key, Result = TypeVar("Key"), TypeVar("Result")
+
+
+def drive(
+    engine: Engine,
+    tap: Tap | None,
+    procedures: Mapping[Key, Generator[list[Request], Job, Result]],
+    label: str,
+    quiet: bool = False,
+) -> Iterator[tuple[Key, Result]]:
+    """Yields each procedure's result as it ends, and drops whatever jobs it leaves behind."""
+    owners: dict[Job, Key] = {}
+    held: dict[Key, dict[Job, None]] = {key: {} for key in procedures}  # unfinished or kept, in order
+
+    def resume(key: Key, job: Any) -> Iterator[tuple[Key, Result]]:
+        try:
+            for new in map(engine.submit, procedures[key].send(job)):
+                owners[new], held[key][new] = key, None
+        except StopIteration as end:
+            for left in held.pop(key):
+                owners.pop(left, None)
+                engine.release(left)
+            progress.bar.update()
+            yield key, end.value
+
+    progress = Progress(engine, len(procedures), label, quiet)
+    with progress.bar, engine.session(tap):
+        for key in procedures:
+            yield from resume(key, None)
+        while engine.busy:
+            for job in engine.step():
+                progress.finished += 1
+                if job in owners:
+                    key = owners.pop(job)
+                    if not job.request.keep:
+                        del held[key][job]
+                    yield from resume(key, job)
+            progress.refresh()
+        progress.refresh(force=True)
+
+
+class Progress:
+    """Time left comes from tokens, not samples, since the short samples all finish first."""
+
+    def __init__(self, engine: Engine, total: int, label: str, quiet: bool) -> None:
+        layout = "{desc}: {n_fmt}/{total_fmt} |{bar}| {elapsed}{postfix}"
+        self.bar = tqdm(total=total, desc=label, bar_format=layout, disable=quiet, mininterval=1)
+        self.finished = 0
+        self._engine, self._before = engine, engine.counts.kept
+        self._start = self._shown = time.monotonic()
+
+    def refresh(self, force: bool = False) -> None:
+        now, tokens = time.monotonic(), self._engine.counts.kept - self._before
+        if not tokens or not (force or now - self._shown >= 1):
+            return
+        self._shown, rate = now, tokens / max(now - self._start, 1e-9)
+        usual = tokens / self.finished if self.finished else float("inf")
+        left = sum(min(usual, job.tokens_left) for job in self._engine.unfinished)
+        wait = f"{'about' if self.finished else 'at most'} {tqdm.format_interval(left / rate)} left"
+        self.bar.set_postfix_str(f"{rate:.0f} tokens/s, {wait}")

@@ -1,0 +1,245 @@
+"""`--model shear`. It loads and tokenises as `--model hf` does, and runs on our engine."""
+
+import logging
+from collections import Counter
+from collections.abc import Generator, MutableMapping
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any, Self
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CacheHook
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
+from pydantic import TypeAdapter
+
+from shear_lmeval.editing.identity import checkpoint_version, weight_sample
+from shear_lmeval.engine import Engine, Job, Request
+from shear_lmeval.engine.architectures import check_architecture
+from shear_lmeval.errors import ShearError, explain, validated
+from shear_lmeval.generation.driver import drive
+from shear_lmeval.generation.question import Question, digest
+from shear_lmeval.generation.text import Codec
+from shear_lmeval.harness import arguments, cache, logs
+from shear_lmeval.harness.tasks.backend import running_tasks
+from shear_lmeval.method import Method, edit_scale
+from shear_lmeval.response import Record, Response
+from shear_lmeval.settings import NO_EFFECT, Decoding
+
+logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
+
+Score = tuple[float, bool, list[dict[str, Any]]]  # log-probability, whether greedy, steps
+
+
+class ShearLM(HFLM):
+    def __init__(self, pretrained: Any = None, **kwargs: Any) -> None:
+        settings, theirs = arguments.split_arguments(kwargs)
+        self.settings, self._hf_arguments = settings, theirs
+        self._artifact = arguments.named_artifact(settings)
+        if pretrained is None:
+            pretrained = arguments.default_model(self._artifact)
+        self._name = pretrained if isinstance(pretrained, str) else pretrained.name_or_path
+        if not isinstance(pretrained, str):
+            self._check_before_loading(pretrained.config)
+        device = theirs.get("device") or "cuda"
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            device = "cpu"
+        super().__init__(pretrained, **{"max_batch_size": None} | theirs | {"device": device})
+
+        if accelerator := getattr(self, "accelerator", None):  # `hf` counts only one machine's GPUs
+            self._rank, self._world_size = accelerator.process_index, accelerator.num_processes
+        check_architecture(self.model.config, self.max_length)
+        artifact = self._artifact if settings.needs_artifact else None
+        if artifact:
+            artifact.check_weights(self._name, self.model)
+        marker = self.think_end_token
+        marker = self.tokenizer.decode([marker]) if isinstance(marker, int) else marker
+        marker = marker or (artifact and artifact.info.think_end) or None
+        self.codec = Codec(self.tokenizer, self.model, marker, always_thinks=self.think_end_token is not None)
+        self.method = Method(settings, artifact, self.codec)
+        self._seed = torch.initial_seed()
+        self._cache: MutableMapping[str, str] | None = None
+        self._totals: Counter[str] = Counter()
+        logs.log_records_with_samples()
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        lm = super().create_from_arg_obj(arg_dict, additional_config)
+        arg_dict.setdefault("pretrained", lm.pretrained)  # the harness names the results' folder after it
+        return lm
+
+    def _get_config(self, pretrained: str, **kwargs: Any) -> None:
+        try:
+            super()._get_config(pretrained, **kwargs)
+        except (OSError, ValueError) as error:
+            raise ShearError(f"cannot load {pretrained}: {explain(error)}") from error
+        self._check_before_loading(self.config)
+
+    def _check_before_loading(self, config: Any) -> None:
+        theirs = self._hf_arguments
+        arguments.check_known(theirs, config)
+        check_architecture(config, theirs.get("max_length") or resolve_max_length(config.get_text_config()))
+        if self.settings.needs_artifact:
+            self._artifact = self._artifact or arguments.own_artifact(self._name, theirs)
+            self._artifact.check_config(self._name, config)
+            edit_scale(self.settings, self._artifact)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(
+            self.model,
+            max_rows=self.max_batch_size,
+            kv_tokens=self.settings.kv_tokens,
+            draft=self.settings.draft,
+            autocast=self.mixed_precision_dtype,
+        )
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        self._cache = cache.take_over(cache_hook)
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        self._refuse_votes_on_code(requests)
+        questions = self._questions(requests)
+        self._warn_of_checkpoint_settings(questions)
+        keys = [self.method.key(question) for question in questions]
+        # Sorted, so that a prompt follows the one that it shares the most with.
+        ordered = sorted(zip(keys, questions, strict=True), key=lambda pair: pair[1].prompt)
+        work = {key: self.method.procedure(question) for key, question in ordered}
+        records, totals = self._run(work, Record, "Generating", disable_tqdm)
+
+        for key, question in dict(ordered).items():
+            totals.update(logs.count_sample(records[key], shrunk=question.room() < question.budget))
+        logs.warn(self._add_totals(totals), self.settings, self.max_length)
+        return [self._response(records[key]) for key in keys]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        self.batch_size_per_gpu = 2**20  # `hf` then hands over all its windows in one call
+        return super().loglikelihood_rolling(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        def score(context: list[int], continuation: list[int]) -> Generator[list[Request], Job, Score]:
+            if not continuation:
+                return 0.0, True, []
+            job = yield [Request(context, given=continuation)]
+            return job.logprob, job.is_greedy, [asdict(step) for step in job.notes.steps] if job.notes else []
+
+        pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        if (longest := max((len(a) + len(b) - 1 for a, b in pairs), default=0)) > self.max_length:
+            raise ShearError(
+                f"a request of {longest} tokens exceeds the context of {self.max_length}, and prompts are never cut"
+            )
+        if self.settings.vote:
+            logger.warning(f"method={self.settings.method} has nothing to vote on in a loglikelihood task.")
+        keys = [digest(pair) for pair in pairs]
+        work = {key: score(*pair) for pair, key in sorted(zip(pairs, keys, strict=True))}
+        scores, totals = self._run(work, Score, "Scoring", disable_tqdm)
+        totals.update(logs.count_steps(step for *_, steps in scores.values() for step in steps))
+        self._add_totals(totals)
+        return [scores[key][:2] for key in keys]
+
+    def get_model_info(self) -> dict[str, Any]:
+        ours = {"version": version("shear-lmeval"), "pretrained": self._name, "seed": self._seed}
+        totals = logs.summary(self._totals, voted=self.settings.vote == "vote")
+        return super().get_model_info() | {"shear": ours | self.method.describe() | totals}
+
+    def _questions(self, requests: list[Instance]) -> list[Question]:
+        questions: list[Question] = []
+        repeats: Counter[int] = Counter()
+        samples: Counter[tuple[str | None, str]] = Counter()
+        context = self.max_length
+        for i, request in enumerate(requests):
+            repeats[id(request)] += 1
+            again = i > 0 and request is requests[i - 1]
+            if again and request.repeats and repeats[id(request)] > request.repeats and self.world_size > 1:
+                questions.append(questions[-1])  # padding that evens out the processes: generate nothing
+                continue
+            text, given = request.args[:2]
+            decoding = validated(lambda **kw: Decoding(**normalize_gen_kwargs(kw, self.max_gen_toks)), given)
+            prompt = questions[-1].prompt if again else self.tok_encode(text) or [self.prefix_token_id]
+            until = [stop for stop in decoding.until if stop]
+            seed = (self._seed, samples[request.task_name, text])
+            samples[request.task_name, text] += 1
+            questions.append(
+                Question(
+                    self.codec, text, prompt, decoding.max_gen_toks, context, until, decoding.sampling, seed
+                )
+            )
+        return questions
+
+    def _run(
+        self, work: dict[str, Any], kind: Any, label: str, quiet: bool
+    ) -> tuple[dict[str, Any], Counter[str]]:
+        """Each procedure's result: from `--use_cache`, or else run, and saved there as it ends."""
+        adapter, results = TypeAdapter(kind), {}
+        if self._cache is not None:
+            saved = {key: self._cache.get(self._fingerprint + key) for key in work}
+            results = {key: adapter.validate_json(text) for key, text in saved.items() if text}
+        totals = Counter(cached=len(results))
+        if todo := {key: procedure for key, procedure in work.items() if key not in results}:
+            for key, result in drive(self.engine, self.method.tap, todo, label, quiet or self.rank != 0):
+                results[key] = result
+                if self._cache is not None:
+                    self._cache[self._fingerprint + key] = adapter.dump_json(result).decode()
+        return results, totals
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Everything besides the request that can change a result."""
+        theirs = self._hf_arguments
+        harmless = ("batch_size", "max_batch_size", "device", "token", "cache_dir")
+        sources = [self.pretrained, theirs.get("delta")] if isinstance(self.pretrained, str) else []
+        checkpoints = [
+            checkpoint_version(name, self.revision, theirs.get("subfolder")) for name in sources if name
+        ]
+        if isinstance(self.pretrained, str) and self.peft:
+            checkpoints.append(checkpoint_version(self.peft, self.revision))
+        if not checkpoints:  # a model in memory may have been changed in any way
+            checkpoints = [p.sum(dtype=torch.float64).item() for p in self.model.parameters()]
+        model = [
+            self._name,
+            checkpoints,
+            weight_sample(self.model),
+            self.model.dtype,
+            self.model.config.to_dict(),
+        ]
+        given = {name: value for name, value in theirs.items() if name not in harmless}
+        return digest(version("shear-lmeval"), model, given, self.method.describe())
+
+    def _add_totals(self, totals: Counter[str]) -> Counter[str]:
+        """Every process calls this equally often, as the harness asks them all for the same request types."""
+        everyone: Counter[str] = Counter()
+        for theirs in self.gather_object(totals) or []:
+            everyone.update(theirs)
+        self._totals.update(everyone)
+        return everyone
+
+    def _response(self, record: Record) -> Response:
+        """With `think_end_token`, tasks see only what follows it, as with `hf`. The record keeps it all."""
+        if self.think_end_token is None:
+            return Response.of(record.text, record)
+        return Response.of(record.text.rpartition(self.codec.think_end)[2].lstrip(), record)
+
+    def _refuse_votes_on_code(self, requests: list[Instance]) -> None:
+        tasks = running_tasks()
+        for name in {request.task_name for request in requests} & tasks.keys() if self.settings.vote else ():
+            if not getattr(tasks[name], "votable", not tasks[name].config.unsafe_code):
+                raise ShearError(f"{name} asks for code, which method={self.settings.method} cannot vote on")
+
+    def _warn_of_checkpoint_settings(self, questions: list[Question]) -> None:
+        config = self.model.generation_config
+        neutral: dict[str, Any] = NO_EFFECT | {"max_new_tokens": None}
+        inherited = {}
+        if any(question.sampling.temperature for question in questions):
+            neutral |= {"top_p": 1, "top_k": 0, "min_p": 0}
+            inherited["top_k"] = 50
+        inherited |= {name: value for name in neutral if (value := getattr(config, name, None)) is not None}
+        if differing := [f"{name}={value}" for name, value in inherited.items() if value != neutral[name]]:
+            logger.warning(
+                f"Decoding follows the request alone. Where it is silent, --model hf would use {', '.join(differing)}."
+            )

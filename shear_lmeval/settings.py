@@ -1,0 +1,133 @@
+"""The `shear` model's own arguments, and a request's generation settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from shear_lmeval.editing.control import Control
+from shear_lmeval.engine import Sampling
+from shear_lmeval.voting.cuts import MARKERS
+
+EDITS = ("shear", "shear_scaled")
+VOTES = ("vote", "consistency")
+CONTROL = ("beta", "lam", "k", "sigma0", "gamma")
+FORKING = ("split", "markers", "completions", "max_forks")
+NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}
+
+
+def _listed(value: Any) -> Any:
+    """Commas do not survive `--model_args`, so a list may be written with bars."""
+    return value.split("|") if isinstance(value, str) else value
+
+
+class _Strict(pydantic.BaseModel, extra="forbid", allow_inf_nan=False, frozen=True):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The harness's two parsers differ on `none`: one gives None, and the other the word."""
+        return {name: value for name, value in values.items() if value not in (None, "none")}
+
+
+class Settings(_Strict):
+    method: str = "shear"
+    artifact: str | None = None
+    strength: float = Field(0.228, ge=0)
+    beta: float = Field(Control.beta, ge=0)
+    lam: float = Field(Control.lam, ge=0)
+    k: int = Field(Control.k, ge=1, le=1000)
+    sigma0: float = Field(Control.sigma0, gt=0)
+    gamma: float = Field(Control.gamma, ge=0)
+
+    split: Literal["markers", "paragraph"] = "markers"
+    markers: Annotated[list[Annotated[str, Field(pattern=r"\S")]], BeforeValidator(_listed)] = Field(
+        list(MARKERS), min_length=1
+    )
+    completions: Literal["sampled", "greedy"] = "sampled"
+    max_forks: int | None = Field(None, ge=1)
+    samples: int | None = Field(None, ge=1)  # for consistency; None matches the vote's tokens
+    vote_stop: Literal["decided", "all", "confident"] = "decided"
+    vote_error: float = Field(0.05, gt=0, lt=1)
+    vote_weight: Literal["count", "probe"] = "count"
+    vote_temperature: float = Field(1.0, gt=0)
+    vote_top_p: float = Field(0.95, gt=0, le=1)
+
+    draft: bool = True
+    kv_tokens: int | None = Field(None, ge=1)
+
+    @pydantic.model_validator(mode="after")
+    def _check_method(self) -> Self:
+        parts = self.method.split("+")
+        if self.method != "vanilla" and sorted(parts) != sorted(filter(None, (self.edit, self.vote))):
+            raise ValueError(
+                f"method={self.method}: choose vanilla, one of {', '.join(EDITS)}, one of {', '.join(VOTES)}, "
+                "or an edit and a vote joined by +"
+            )
+        if "strength" in self.model_fields_set and self.edit == "shear":
+            raise ValueError(
+                "method=shear is the paper's formula, which has no strength: use method=shear_scaled"
+            )
+        if idle := sorted(self.model_fields_set - self.resolved().keys() - {"artifact"}):
+            raise ValueError(f"{idle[0]} has no effect with method={self.method} and these settings")
+        return self
+
+    @property
+    def edit(self) -> str | None:
+        return next((part for part in self.method.split("+") if part in EDITS), None)
+
+    @property
+    def vote(self) -> str | None:
+        return next((part for part in self.method.split("+") if part in VOTES), None)
+
+    @property
+    def needs_artifact(self) -> bool:
+        return bool(self.edit or self.vote_weight == "probe")
+
+    @property
+    def control(self) -> Control:
+        return Control(**self.model_dump(include=set(CONTROL)))
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting that this method reads, defaults included."""
+        names = ["method", "draft", "kv_tokens"]
+        if self.edit:
+            names += [*CONTROL, *["strength"] * (self.edit == "shear_scaled")]
+        if self.vote:
+            names += ["vote_stop", "vote_weight", "vote_temperature", "vote_top_p"]
+            names += ["vote_error"] * (self.vote_stop == "confident") + ["k"] * (self.vote_weight == "probe")
+            names += ["samples"] * (self.vote == "consistency")
+            if self.vote == "vote" or not self.samples:
+                names += [name for name in FORKING if name != "markers" or self.split == "markers"]
+        return self.model_dump(include=set(names))
+
+
+class Decoding(_Strict):
+    """A request's settings, as the harness normalises them."""
+
+    until: list[str] = []
+    max_gen_toks: int = Field(ge=1)
+    do_sample: bool = False
+    temperature: float = Field(0, ge=0)
+    top_p: float = Field(1, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unimplemented(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for name, value in values.items():
+            if name not in cls.model_fields and value not in (None, NO_EFFECT.get(name)):
+                raise ValueError(f"the generation setting {name}={value} is not implemented")
+        return {name: value for name, value in values.items() if name in cls.model_fields}
+
+    @pydantic.model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        if self.do_sample and not self.temperature:
+            raise ValueError("do_sample=true needs a temperature above 0")
+        return self
+
+    @property
+    def sampling(self) -> Sampling:
+        if not self.do_sample:
+            return Sampling()
+        return Sampling(self.temperature, self.top_p, max(self.top_k, 0), self.min_p)

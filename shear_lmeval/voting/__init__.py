@@ -1,0 +1,1 @@
+"""Subthought voting and its control, self-consistency."""
