@@ -36,6 +36,7 @@ def build(
     revision: Annotated[str | None, Option(help="A Hub branch, tag or commit.")] = None,
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = DEFAULT.dtype,
     device: Annotated[str | None, Option(help="By default, all the GPUs there are, else the CPU.")] = None,
+    max_batch_size: Annotated[int | None, Option(min=1, help="Caps the traces that run at once.")] = None,
 ) -> None:
     """Build a model's probe and direction. A build that was stopped goes on where it was."""
     try:
@@ -44,7 +45,7 @@ def build(
         from shear_lmeval.editing.artifact import built_folder
 
         output = output or built_folder(model)
-        artifact, traces = pipeline.build(options, output, device)
+        artifact, traces = pipeline.build(options, output, device, max_batch_size)
     except ShearError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

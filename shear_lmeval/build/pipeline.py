@@ -27,7 +27,9 @@ from shear_lmeval.grading import label_steps, timeouts
 from shear_lmeval.paths import cache_dir
 
 
-def build(options: BuildOptions, output: Path, device: str | None = None) -> tuple[Artifact, Path]:
+def build(
+    options: BuildOptions, output: Path, device: str | None = None, max_rows: int | None = None
+) -> tuple[Artifact, Path]:
     """Writes the artifact to `output`. Returns it, and the folder that keeps its traces."""
     check_writable(output)
     problems = _choose_problems(options)
@@ -61,7 +63,7 @@ def build(options: BuildOptions, output: Path, device: str | None = None) -> tup
                 Question(codec, text, prompt, options.max_tokens, context) for text, prompt in missing
             ]
             rule = StepRule(codec.texts, options.think_end, options.anchor)
-            generate_traces(Engine(model), questions, rule, store, model.dtype)
+            generate_traces(Engine(model, max_rows=max_rows), questions, rule, store, model.dtype)
             del model
 
     source = json.loads(about.read_bytes())

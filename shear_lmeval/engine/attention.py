@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from shear_lmeval.engine.device import attention_scores
+from shear_lmeval.engine.device import score_dtype, write_scores
 from shear_lmeval.engine.plan import Plan, make_plan
 from shear_lmeval.engine.request import Span
 from shear_lmeval.engine.store import BLOCK, Store
@@ -88,31 +88,20 @@ def attend(
     keys, values = pool
 
     queries = query.to(value.dtype).transpose(1, 2).reshape(-1, width).index_select(0, plan.queries)
-    scores = _join(
-        [
-            attention_scores(queries[t.rows].view(-1, t.height, width), _blocks(keys, t.slots), scaling)
-            for t in plan.tiles
-        ]
-    )
-    weights = []
+    scores = queries.new_empty(len(queries), BLOCK, dtype=score_dtype(value))
+    for t in plan.tiles:
+        write_scores(t.of(queries), t.blocks(keys), scaling, t.of(scores))
+    weights = scores.new_empty(plan.lines[-1].place.stop, BLOCK)
     for lines in plan.lines:
         line = scores.index_select(0, lines.rows).view(len(lines.mask), heads, -1)
         if softcap:
             line.div_(softcap).tanh_().mul_(softcap)
-        weights.append(line.add_(lines.mask).softmax(-1).to(value.dtype).view(-1, BLOCK))
-    tiled = _join(weights).index_select(0, plan.weights)
-    parts = _join([tiled[t.rows].view(-1, t.height, BLOCK).bmm(_blocks(values, t.slots)) for t in plan.tiles])
+        torch.softmax(line.add_(lines.mask), -1, out=weights[lines.place].view_as(line))
+    tiled, parts = weights.index_select(0, plan.weights).to(value.dtype), queries  # which are done with
+    for t in plan.tiles:
+        torch.bmm(t.of(tiled), t.blocks(values), out=t.of(parts))
     output = nn.functional.embedding_bag(plan.parts, parts, plan.offsets, mode="sum")
     return output.view(1, tokens, heads, width), None
-
-
-def _blocks(pool: Tensor, slots: slice | Tensor) -> Tensor:
-    return (pool[slots] if isinstance(slots, slice) else pool.index_select(0, slots)).flatten(0, 1)
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    rows = [tensor.flatten(0, -2) for tensor in tensors]
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
 AttentionInterface.register(NAME, attend)

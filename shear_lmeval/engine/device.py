@@ -38,11 +38,17 @@ def free_bytes(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def attention_scores(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+def score_dtype(like: Tensor) -> torch.dtype:
+    """Products add up in float32 everywhere, but only CUDA can also return that."""
+    return torch.float32 if like.is_cuda else like.dtype
+
+
+def write_scores(queries: Tensor, keys: Tensor, scale: float, out: Tensor) -> None:
     """[n, q, d] and [n, k, d] to [n, q, k]."""
-    if queries.is_cuda and queries.dtype != torch.float32:
-        return torch.bmm(queries, keys.mT, out_dtype=torch.float32).mul_(scale)
-    return torch.baddbmm(queries.new_empty(()), queries, keys.mT, beta=0, alpha=scale)
+    if out.dtype == queries.dtype:
+        torch.baddbmm(out, queries, keys.mT, beta=0, alpha=scale, out=out)
+    else:
+        torch.mul(torch.bmm(queries, keys.mT, out_dtype=out.dtype), scale, out=out)
 
 
 def packed_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:

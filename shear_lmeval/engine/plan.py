@@ -24,6 +24,16 @@ class Tiles:
     rows: slice
     height: int  # rows per tile and KV head
 
+    def of(self, rows: Tensor) -> Tensor:
+        """[tiles * KV heads, height, ...]"""
+        return rows[self.rows].view(-1, self.height, rows.shape[1])
+
+    def blocks(self, pool: Tensor) -> Tensor:
+        """[tiles * KV heads, BLOCK, head width]"""
+        return (
+            pool[self.slots] if isinstance(self.slots, slice) else pool.index_select(0, self.slots)
+        ).flatten(0, 1)
+
 
 @dataclass
 class Lines:
@@ -31,6 +41,7 @@ class Lines:
 
     rows: Tensor  # [tokens * heads * blocks]
     mask: Tensor  # [tokens, 1, blocks * BLOCK]: 0 or -inf
+    place: slice  # among the rows of all the lines
 
 
 @dataclass
@@ -80,10 +91,11 @@ def make_plan(
         keys = tensor(first[members, None] * BLOCK) + count_up(blocks * BLOCK)
         hidden = (keys < tensor(oldest[members, None])) | (keys > tensor(positions[members, None]))
         mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        lines.append(Lines(rows[tensor(pairs)].mT.flatten(), mask[:, None]))
+        place = slice(total, total + len(members) * heads * blocks)
+        lines.append(Lines(rows[tensor(pairs)].mT.flatten(), mask[:, None], place))
         line_starts[members] = total + np.arange(len(members)) * heads * blocks
         line_blocks[members] = blocks
-        total += len(members) * heads * blocks
+        total = place.stop
 
     def per_row(start: np.ndarray, step: np.ndarray) -> Tensor:
         return (tensor(start)[:, None] + head * tensor(step)[:, None]).flatten()
