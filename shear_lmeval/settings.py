@@ -21,7 +21,7 @@ def _listed(value: Any) -> Any:
     return value.split("|") if isinstance(value, str) else value
 
 
-class _Strict(pydantic.BaseModel, extra="forbid", allow_inf_nan=False, frozen=True):
+class _Strict(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +60,8 @@ class Settings(_Strict):
         parts = self.method.split("+")
         if self.method != "vanilla" and sorted(parts) != sorted(filter(None, (self.edit, self.vote))):
             raise ValueError(
-                f"method={self.method}: choose vanilla, one of {', '.join(EDITS)}, one of {', '.join(VOTES)}, "
-                "or an edit and a vote joined by +"
+                f"method={self.method}: choose vanilla, an edit ({', '.join(EDITS)}), "
+                f"a vote ({', '.join(VOTES)}), or an edit and a vote joined by +"
             )
         if "strength" in self.model_fields_set and self.edit == "shear":
             raise ValueError(

@@ -56,7 +56,7 @@ def fit(
     theta: float = 0.5,
     seed: int = 0,
 ) -> Fit:
-    """`labels` is by trace. `read_layer` gives all their steps' states, and is held for one layer at a time."""
+    """`labels` is by trace. `read_layer` gives all their steps' states; one layer is held at a time."""
     stable = [stability_index(trace, theta) for trace in labels]
     valid = sum(index is not None for index in stable)
     lengths = [len(trace) for trace in labels]
@@ -64,9 +64,9 @@ def fit(
     part = np.repeat(_split(labels, stable, seed), lengths)
     if valid < MIN_STABLE or any(len(set(y[part == p])) < 2 for p in (TRAIN, CHOOSE, REPORT)):
         raise ShearError(
-            f"too few usable traces: of {len(labels)}, {sum(n >= MIN_STEPS for n in lengths)} have {MIN_STEPS} "
-            f"steps or more, {sum(map(any, labels))} have a correct step and {valid} settle on the correct "
-            f"answer, where {MIN_STABLE} must, with both correct and wrong steps in every split. "
+            f"too few usable traces: of {len(labels)}, {sum(n >= MIN_STEPS for n in lengths)} have "
+            f"{MIN_STEPS} steps or more, {sum(map(any, labels))} have a correct step and {valid} settle on "
+            f"it, where {MIN_STABLE} must, with both correct and wrong steps in every split. "
             "Use more --problems, or --data that suits the model"
         )
 

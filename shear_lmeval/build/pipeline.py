@@ -32,6 +32,10 @@ def build(
 ) -> tuple[Artifact, Path]:
     """Writes the artifact to `output`. Returns it, and the folder that keeps its traces."""
     check_writable(output)
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ShearError(f"--device {device}: {explain(error)}") from error
     problems = _choose_problems(options)
     try:
         config = AutoConfig.from_pretrained(options.model, revision=options.revision)

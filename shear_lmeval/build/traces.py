@@ -24,7 +24,7 @@ class Trace:
 
 
 class TraceStore:
-    """For each prompt, `<key>.states` (raw [steps, layers, width]) and then `<key>.json`, which marks it done."""
+    """For each prompt, `<key>.states` (raw [steps, layers, width]), then `<key>.json` once it is done."""
 
     def __init__(self, folder: Path, layers: int, width: int) -> None:
         self.folder, self.layers, self.width = folder, layers, width

@@ -45,9 +45,8 @@ class Editor(StepTap):
             return hidden
         device = hidden.device
         if self._direction.device != device:
-            self._probe, self._direction, self._taus = (
-                x.to(device) for x in (self._probe, self._direction, self._taus)
-            )
+            self._probe.to(device)
+            self._direction, self._taus = self._direction.to(device), self._taus.to(device)
         rows, windows, earlier = (tensor.to(device, non_blocking=True) for tensor in self._inputs)
         with torch.autocast(device.type, enabled=False):
             states = hidden.index_select(0, rows).float()

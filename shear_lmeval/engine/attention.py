@@ -18,8 +18,9 @@ NAME = "shear_blocks"
 class Batch:
     """One pass's tokens, packed end to end, and their places in the store."""
 
-    def __init__(self, spans: list[Span], store: Store) -> None:
+    def __init__(self, spans: list[Span], store: Store, score_dtypes: dict[int, torch.dtype]) -> None:
         self.store = store
+        self.score_dtypes = score_dtypes  # by layer, chosen in the model's first pass
         lengths = np.array([len(span.tokens) for span in spans])
         sizes = np.array([len(span.job.blocks) for span in spans])
         blocks = np.concatenate([span.job.blocks for span in spans])
@@ -83,12 +84,15 @@ def attend(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, width] in, [1, tokens, heads, width] out."""
     heads, tokens, width = query.shape[1:]
-    pool = batch.write(module.layer_idx, key[0].to(value.dtype), value[0])
+    layer, query, key = module.layer_idx, query.to(value.dtype), key.to(value.dtype)  # autocast mixes them
+    if layer not in batch.score_dtypes:
+        batch.score_dtypes[layer] = score_dtype(query[0], key[0], scaling)
+    pool = batch.write(layer, key[0], value[0])
     plan = batch.plan(sliding_window, heads, pool)
     keys, values = pool
 
-    queries = query.to(value.dtype).transpose(1, 2).reshape(-1, width).index_select(0, plan.queries)
-    scores = queries.new_empty(len(queries), BLOCK, dtype=score_dtype(value))
+    queries = query.transpose(1, 2).reshape(-1, width).index_select(0, plan.queries)
+    scores = queries.new_empty(len(queries), BLOCK, dtype=batch.score_dtypes[layer])
     for t in plan.tiles:
         write_scores(t.of(queries), t.blocks(keys), scaling, t.of(scores))
     weights = scores.new_empty(plan.lines[-1].place.stop, BLOCK)

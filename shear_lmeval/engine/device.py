@@ -9,6 +9,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+LARGE_SCORE = 64
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -38,17 +40,22 @@ def free_bytes(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def score_dtype(like: Tensor) -> torch.dtype:
-    """Products add up in float32 everywhere, but only CUDA can also return that."""
-    return torch.float32 if like.is_cuda else like.dtype
+def score_dtype(queries: Tensor, keys: Tensor, scale: float) -> torch.dtype:
+    """The type for a layer's attention scores, given some of its queries and keys as [heads, tokens, d].
+
+    CUDA returns the float32 sums of 16-bit products at no cost. A CPU rounds them, which matters only where
+    scores are large, as in Qwen2's first layer. Such layers are multiplied in float32.
+    """
+    scores = queries.float().reshape(len(keys), -1, keys.shape[2]) @ keys.float().mT * scale
+    return torch.float32 if queries.is_cuda or scores.abs().max() > LARGE_SCORE else queries.dtype
 
 
 def write_scores(queries: Tensor, keys: Tensor, scale: float, out: Tensor) -> None:
     """[n, q, d] and [n, k, d] to [n, q, k]."""
-    if out.dtype == queries.dtype:
-        torch.baddbmm(out, queries, keys.mT, beta=0, alpha=scale, out=out)
-    else:
+    if out.is_cuda and out.dtype != queries.dtype:
         torch.mul(torch.bmm(queries, keys.mT, out_dtype=out.dtype), scale, out=out)
+    else:
+        torch.baddbmm(out, queries.to(out.dtype), keys.to(out.dtype).mT, beta=0, alpha=scale, out=out)
 
 
 def packed_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:

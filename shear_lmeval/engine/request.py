@@ -40,7 +40,7 @@ class Job:
     notes: Any = None  # the tap's own
     computed: int = 0  # leading tokens whose keys and values are stored
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    uniforms: np.ndarray | None = None  # the random stream: one draw per generated token
+    stream: np.ndarray | None = None  # one random key for each generated token
     spelled: str = ""  # `tokens` as characters, for the drafter's search
 
     @property
@@ -76,13 +76,13 @@ class Job:
             return len(self.request.prompt) - 1 + self.scored
         return len(self.tokens) - 1
 
-    def draws(self, count: int) -> list[float]:
-        """The uniforms, in (0, 1], that decide the next `count` tokens."""
-        if self.uniforms is None:
-            self.uniforms = 1 - np.random.default_rng(self.request.seed).random(
-                self.request.max_tokens, np.float32
+    def keys(self, count: int) -> list[int]:
+        """The random numbers that decide the next `count` tokens."""
+        if self.stream is None:
+            self.stream = np.random.default_rng(self.request.seed).integers(
+                2**63, size=self.request.max_tokens
             )
-        return self.uniforms[self.generated : self.generated + count].tolist()
+        return self.stream[self.generated : self.generated + count].tolist()
 
 
 @dataclass(slots=True)
@@ -109,7 +109,8 @@ class Tap(Protocol):
     A position may be fed again, after a rejected draft or an eviction; the later pass replaces the earlier.
     """
 
-    layers: Sequence[int]
+    @property
+    def layers(self) -> Sequence[int]: ...
 
     def prepare(self, spans: list[Span]) -> None:
         """Before a pass, whose tokens are the spans' laid end to end."""

@@ -20,6 +20,7 @@ class Runner:
     def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
         self.model, self._autocast = model, autocast
         self.device: torch.device = model.device
+        self._score_dtypes: dict[int, torch.dtype] = {}
         linears = {} if autocast else {module: device.packed_linear(module) for module in model.modules()}
         self._forwards = {module: forward for module, forward in linears.items() if forward}
 
@@ -33,17 +34,19 @@ class Runner:
             for module, forward in self._forwards.items():
                 vars(module)["forward"] = forward
                 undo.callback(vars(module).pop, "forward")
-            for layer in tap.layers if tap else ():
-                hook = partial(_tap_input, tap, layer)
-                undo.enter_context(decoder_layers(self.model)[layer].register_forward_pre_hook(hook))
+            if tap:
+                for layer in tap.layers:
+                    hook = partial(_tap_input, tap, layer)
+                    undo.enter_context(decoder_layers(self.model)[layer].register_forward_pre_hook(hook))
             yield
 
     def block_bytes(self) -> Counter[torch.device]:
-        """What one KV block takes on each device, seen by running one token."""
-        store, job = Store(1), Job(Request([0], max_tokens=1), [0])
+        """What one KV block takes on each device, seen in a short first pass."""
+        tokens = list(range(16))
+        store, job = Store(1), Job(Request(tokens, max_tokens=1), tokens)
         job.blocks = store.extend(job.blocks, 1)
         with self.attached(None):
-            self.run([Span(job, 0, [0])], store)
+            self.run([Span(job, 0, tokens)], store)
         sizes: Counter[torch.device] = Counter()
         for pool in store.pools.values():
             sizes[pool.device] += pool.nbytes
@@ -52,7 +55,7 @@ class Runner:
     @torch.inference_mode()
     def run(self, spans: list[Span], store: Store) -> tuple[list[int], list[float]]:
         """For each position that needs logits: the token chosen, and the given token's log-probability."""
-        batch = attention.Batch(spans, store)
+        batch = attention.Batch(spans, store, self._score_dtypes)
         wanted = [
             i
             for span, end in zip(spans, batch.ends.tolist(), strict=True)
@@ -71,7 +74,7 @@ class Runner:
         return self._choose(spans, logits.to(self.device)) if wanted else ([], [])
 
     def _choose(self, spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
-        draws: dict[Sampling, list[tuple[int, float]]] = defaultdict(list)  # (row, uniform)
+        draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
         targets: list[tuple[int, int]] = []  # (row, token)
         row = 0
         for span in spans:
@@ -79,12 +82,12 @@ class Runner:
             if job.scoring:
                 targets += enumerate(job.tokens[span.end + 1 - count : span.end + 1], row)
             elif job.request.sampling.temperature and count:
-                draws[job.request.sampling] += enumerate(job.draws(count), row)
+                draws[job.request.sampling] += enumerate(job.keys(count), row)
             row += count
         chosen = sampler.argmax(logits)
         for sampling, pairs in draws.items():
-            rows, uniforms = map(self._tensor, zip(*pairs, strict=True))
-            chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, uniforms)
+            rows, keys = map(self._tensor, zip(*pairs, strict=True))
+            chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, keys)
         logprobs = torch.zeros(row, device=self.device)
         if targets:
             rows, tokens = map(self._tensor, zip(*targets, strict=True))

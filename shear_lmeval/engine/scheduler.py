@@ -48,7 +48,7 @@ class Scheduler:
     def retire(self, job: Job) -> None:
         """Takes a finished job out of the batch."""
         self.running.remove(job)
-        job.uniforms, job.spelled = None, ""
+        job.stream, job.spelled = None, ""
         if job.request.keep:
             self.kept.append(job)
         else:

@@ -42,7 +42,7 @@ class Store:
         return np.concatenate([blocks, new])
 
     def share(self, blocks: np.ndarray, tokens: int) -> np.ndarray:
-        """A second holder's blocks for the first `tokens`. It will write in the last, so that one is copied."""
+        """A second holder's blocks for the first `tokens`. It will write in the last, so that is copied."""
         whole, rest = divmod(tokens, BLOCK)
         self._holders[blocks[:whole]] += 1
         shared = self.extend(blocks[:whole], tokens)

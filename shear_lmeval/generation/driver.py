@@ -8,7 +8,8 @@ from tqdm import tqdm
 
 from shear_lmeval.engine import Engine, Job, Request, Tap
 
-Key, Result = TypeVar("Key"), TypeVar("Result")
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 
 def drive(

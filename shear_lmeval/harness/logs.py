@@ -10,7 +10,7 @@ from typing import Any
 from lm_eval.loggers.evaluation_tracker import EvaluationTracker
 
 from shear_lmeval.response import Record, Response
-from shear_lmeval.settings import Settings
+from shear_lmeval.settings import NO_EFFECT, Settings
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
@@ -62,6 +62,19 @@ def warn(totals: Counter[str], settings: Settings, context: int) -> None:
         logger.warning(
             f"{totals['uncut']} {of_all} had nowhere to cut, so their vote is just the trace.{advice}"
         )
+
+
+def warn_of_checkpoint(config: Any, sampling: bool) -> None:
+    """`--model hf` inherits the checkpoint's generation settings, and we do not."""
+    neutral = (
+        NO_EFFECT | {"max_new_tokens": None} | ({"top_p": 1, "top_k": 0, "min_p": 0} if sampling else {})
+    )
+    inherited = {"top_k": 50} if sampling else {}
+    inherited |= {name: value for name in neutral if (value := getattr(config, name, None)) is not None}
+    if differing := ", ".join(
+        f"{name}={value}" for name, value in inherited.items() if value != neutral[name]
+    ):
+        logger.warning(f"Decoding follows the request. Where it is silent, --model hf would use {differing}.")
 
 
 def summary(totals: Counter[str], voted: bool) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator, MutableMapping
+from collections.abc import Generator
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import version
@@ -13,20 +13,19 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
-from pydantic import TypeAdapter
 
-from shear_lmeval.editing.identity import checkpoint_version, weight_sample
 from shear_lmeval.engine import Engine, Job, Request
 from shear_lmeval.engine.architectures import check_architecture
 from shear_lmeval.errors import ShearError, explain, validated
 from shear_lmeval.generation.driver import drive
 from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.text import Codec
-from shear_lmeval.harness import arguments, cache, logs
+from shear_lmeval.harness import arguments, logs
+from shear_lmeval.harness.cache import Cache, model_fingerprint
 from shear_lmeval.harness.tasks.backend import running_tasks
 from shear_lmeval.method import Method, edit_scale
 from shear_lmeval.response import Record, Response
-from shear_lmeval.settings import NO_EFFECT, Decoding
+from shear_lmeval.settings import Decoding
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
@@ -60,7 +59,7 @@ class ShearLM(HFLM):
         self.codec = Codec(self.tokenizer, self.model, marker, always_thinks=self.think_end_token is not None)
         self.method = Method(settings, artifact, self.codec)
         self._seed = torch.initial_seed()
-        self._cache: MutableMapping[str, str] | None = None
+        self._cache: Cache | None = None
         self._totals: Counter[str] = Counter()
         logs.log_records_with_samples()
 
@@ -99,12 +98,16 @@ class ShearLM(HFLM):
         )
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        self._cache = cache.take_over(cache_hook)
+        if cache_hook.dbdict is not None:
+            model = model_fingerprint(self, self._hf_arguments)
+            self._cache = Cache(
+                cache_hook.dbdict, digest(version("shear-lmeval"), model, self.method.describe())
+            )
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         self._refuse_votes_on_code(requests)
         questions = self._questions(requests)
-        self._warn_of_checkpoint_settings(questions)
+        logs.warn_of_checkpoint(self.model.generation_config, any(q.sampling.temperature for q in questions))
         keys = [self.method.key(question) for question in questions]
         # Sorted, so that a prompt follows the one that it shares the most with.
         ordered = sorted(zip(keys, questions, strict=True), key=lambda pair: pair[1].prompt)
@@ -132,7 +135,8 @@ class ShearLM(HFLM):
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
         if (longest := max((len(a) + len(b) - 1 for a, b in pairs), default=0)) > self.max_length:
             raise ShearError(
-                f"a request of {longest} tokens exceeds the context of {self.max_length}, and prompts are never cut"
+                f"a request of {longest} tokens exceeds the context of {self.max_length}, "
+                "and prompts are never cut"
             )
         if self.settings.vote:
             logger.warning(f"method={self.settings.method} has nothing to vote on in a loglikelihood task.")
@@ -176,40 +180,14 @@ class ShearLM(HFLM):
         self, work: dict[str, Any], kind: Any, label: str, quiet: bool
     ) -> tuple[dict[str, Any], Counter[str]]:
         """Each procedure's result: from `--use_cache`, or else run, and saved there as it ends."""
-        adapter, results = TypeAdapter(kind), {}
-        if self._cache is not None:
-            saved = {key: self._cache.get(self._fingerprint + key) for key in work}
-            results = {key: adapter.validate_json(text) for key, text in saved.items() if text}
+        results = self._cache.load(work, kind) if self._cache else {}
         totals = Counter(cached=len(results))
         if todo := {key: procedure for key, procedure in work.items() if key not in results}:
             for key, result in drive(self.engine, self.method.tap, todo, label, quiet or self.rank != 0):
                 results[key] = result
-                if self._cache is not None:
-                    self._cache[self._fingerprint + key] = adapter.dump_json(result).decode()
+                if self._cache:
+                    self._cache.save(key, result)
         return results, totals
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """Everything besides the request that can change a result."""
-        theirs = self._hf_arguments
-        harmless = ("batch_size", "max_batch_size", "device", "token", "cache_dir")
-        sources = [self.pretrained, theirs.get("delta")] if isinstance(self.pretrained, str) else []
-        checkpoints = [
-            checkpoint_version(name, self.revision, theirs.get("subfolder")) for name in sources if name
-        ]
-        if isinstance(self.pretrained, str) and self.peft:
-            checkpoints.append(checkpoint_version(self.peft, self.revision))
-        if not checkpoints:  # a model in memory may have been changed in any way
-            checkpoints = [p.sum(dtype=torch.float64).item() for p in self.model.parameters()]
-        model = [
-            self._name,
-            checkpoints,
-            weight_sample(self.model),
-            self.model.dtype,
-            self.model.config.to_dict(),
-        ]
-        given = {name: value for name, value in theirs.items() if name not in harmless}
-        return digest(version("shear-lmeval"), model, given, self.method.describe())
 
     def _add_totals(self, totals: Counter[str]) -> Counter[str]:
         """Every process calls this equally often, as the harness asks them all for the same request types."""
@@ -230,16 +208,3 @@ class ShearLM(HFLM):
         for name in {request.task_name for request in requests} & tasks.keys() if self.settings.vote else ():
             if not getattr(tasks[name], "votable", not tasks[name].config.unsafe_code):
                 raise ShearError(f"{name} asks for code, which method={self.settings.method} cannot vote on")
-
-    def _warn_of_checkpoint_settings(self, questions: list[Question]) -> None:
-        config = self.model.generation_config
-        neutral: dict[str, Any] = NO_EFFECT | {"max_new_tokens": None}
-        inherited = {}
-        if any(question.sampling.temperature for question in questions):
-            neutral |= {"top_p": 1, "top_k": 0, "min_p": 0}
-            inherited["top_k"] = 50
-        inherited |= {name: value for name in neutral if (value := getattr(config, name, None)) is not None}
-        if differing := [f"{name}={value}" for name, value in inherited.items() if value != neutral[name]]:
-            logger.warning(
-                f"Decoding follows the request alone. Where it is silent, --model hf would use {', '.join(differing)}."
-            )

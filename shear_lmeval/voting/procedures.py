@@ -72,7 +72,8 @@ class Poll:
             chosen = self.records[winner]
         counted = dict(zip(self.tally.order, self.tally.counted, strict=False))
         ballots = [counted.get(place) for place in range(len(self.tally.order))]
-        answers, weights = [b and b.answer for b in ballots], [b and b.weight for b in ballots]
+        answers = [ballot.answer if ballot else None for ballot in ballots]
+        weights = [ballot.weight if ballot else None for ballot in ballots]
         entropy = self.tally.entropy if self._settings.vote_stop == "all" else None
         return replace(chosen, vote=Vote(first, tokens, cuts, answers, weights, entropy))
 

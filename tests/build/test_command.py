@@ -1,0 +1,124 @@
+import csv
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+from shear_lmeval.build import pipeline
+from shear_lmeval.build.traces import TraceStore
+from shear_lmeval.cli import app
+from shear_lmeval.data.problems import user_turn
+from shear_lmeval.editing.artifact import Artifact, find
+from shear_lmeval.editing.steps import StepRule, token_texts
+from shear_lmeval.engine import Engine
+from shear_lmeval.paths import cache_dir
+from tests import tiny
+
+
+@pytest.fixture
+def build(talker_folder, tmp_path):
+    data = tmp_path / "my problems.csv"
+    with data.open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [("problem", "answer"), *((f"What is {n} mod 1, plus 3?", 3) for n in range(40))]
+        )
+
+    def run(*flags):
+        given = ["build", "--model", talker_folder, "--data", str(data), "--max-tokens", "60"]
+        given += ["--theta", "0.1", *flags]
+        return CliRunner().invoke(app, given)
+
+    return run
+
+
+def test_builds_reports_and_refits_without_the_model(build, talker_folder, monkeypatch):
+    result = build()
+    assert result.exit_code == 0, result.output
+    for figure in ("Held-out AUC", "Valid s*", "Direction consistency", "Relative edit size"):
+        assert figure in result.stdout
+    first = Artifact.load(find(talker_folder))
+    assert first.info.figures["problems"] == 40
+    assert "my problems.csv' --max-tokens 60" in first.info.build["command"]
+
+    monkeypatch.setattr(pipeline, "AutoModelForCausalLM", None)
+    other = (first.info.layer + 1) % tiny.LAYERS
+    assert build("--layer", str(other), "--theta", "0.05").exit_code == 0
+    assert Artifact.load(find(talker_folder)).info.layer == other
+
+
+@pytest.mark.parametrize("anchor", ["first_token", "delimiter"])
+def test_keeps_every_layers_state_at_each_anchor(build, talker_folder, anchor):
+    build("--problems", "3", "--anchor", anchor)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(talker_folder),
+        AutoTokenizer.from_pretrained(talker_folder),
+    )
+    [folder] = (cache_dir() / "traces").iterdir()
+    store, checked = TraceStore(folder, tiny.LAYERS, tiny.WIDTH), 0
+    for n in range(40):
+        turn = [{"role": "user", "content": user_turn(f"What is {n} mod 1, plus 3?")}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        if not store.has(prompt):
+            continue
+        tokens = model.generate(torch.tensor([prompt]), max_new_tokens=60, do_sample=False)
+        response, steps = tokens[0, len(prompt) :].tolist(), store.trace(prompt).steps
+        anchors = StepRule(token_texts(tokenizer), anchor=anchor).anchors(response[:-1])
+        assert len(steps) == len(anchors) > 1
+        assert tokenizer.decode(response).endswith("".join(steps))
+        for layer, states in enumerate(model(tokens, output_hidden_states=True).hidden_states[:-1]):
+            kept = store.read_layer([prompt], [len(steps)], layer, torch.float32)
+            assert torch.allclose(kept, states[0, len(prompt) :][anchors], atol=1e-3)
+        checked += 1
+    assert checked == 3
+
+
+def test_a_stopped_build_goes_on_to_the_same_artifact(build, tmp_path, monkeypatch):
+    step, submit, submitted = Engine.step, Engine.submit, []
+
+    def interrupt(engine):
+        if len(list(cache_dir().glob("traces/*/*.json"))) > 15:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", interrupt)
+        assert build("--max-batch-size", "7", "--output", str(tmp_path / "a")).exit_code != 0
+    assert not (tmp_path / "a").exists()
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "submit", lambda engine, r: submitted.append(r) or submit(engine, r))
+        assert build("--output", str(tmp_path / "a")).exit_code == 0
+    assert 0 < len(submitted) <= 25
+
+    monkeypatch.setenv("SHEAR_CACHE_DIR", str(tmp_path / "fresh"))
+    build("--output", str(tmp_path / "b"))
+    resumed, unbroken = Artifact.load(tmp_path / "a"), Artifact.load(tmp_path / "b")
+    assert torch.allclose(resumed.direction, unbroken.direction, atol=1e-3)
+    assert resumed.info.figures["steps"] == unbroken.info.figures["steps"]
+
+
+def test_too_few_usable_traces_write_no_artifact(build, talker_folder):
+    result = build("--problems", "4")
+    assert result.exit_code == 1
+    assert "too few usable traces" in result.stderr
+    assert find(talker_folder) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--layer", "3"], "layers are 0 to 2"),
+        (["--theta", "1.5"], "theta=1.5"),
+        (["--anchor", "last"], "anchor='last'"),
+        (["--data", "missing.csv"], "missing.csv"),
+        (["--output", "."], "holds other files"),
+        (["--model", "./no/such/folder"], "cannot load ./no/such/folder"),
+        (["--device", "gpu"], "--device gpu"),
+    ],
+)
+def test_bad_input_stops_before_any_work(build, flags, message):
+    result = build(*flags)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert len(result.stderr.strip().splitlines()) == 1
+    assert not list(cache_dir().glob("traces/*/*.json"))

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from shear_lmeval.errors import ShearError
+from shear_lmeval.harness.model import ShearLM
+from tests import tiny
+from tests.tasks.scripted import run, scores
+from tests.tiny import asks
+
+
+def test_decided_picks_what_all_picks_on_a_real_model():
+    chats = [
+        [
+            {
+                "role": "user",
+                "content": f"Tom has {n} bags of 4 pears and eats 3. How many are left? Reason step by step.",
+            }
+        ]
+        for n in (3, 5)
+    ]
+    votes = {}
+    for stop in ("all", "decided"):
+        torch.manual_seed(0)
+        lm = ShearLM(tiny.SMOL, dtype="float32", method="vote", split="paragraph", vote_stop=stop)
+        votes[stop] = lm.generate_until(
+            asks([lm.apply_chat_template(chat) for chat in chats], max_gen_toks=160)
+        )
+    assert votes["decided"] == votes["all"]
+    spent = {stop: sum(r.record.vote.total_tokens for r in responses) for stop, responses in votes.items()}
+    assert spent["decided"] < spent["all"]
+
+
+def test_a_vote_does_not_depend_on_batching_or_memory(shear):
+    def vote(**settings):
+        torch.manual_seed(0)
+        lm = shear(method="shear+vote", beta=20, vote_temperature=1.5, vote_stop="all", **settings)
+        return [
+            (r, r.record.vote.total_tokens, r.record.vote.answers)
+            for r in lm.generate_until(asks(max_gen_toks=70))
+        ]
+
+    assert vote() == vote(max_batch_size=2, kv_tokens=256)
+
+
+def test_weighing_by_the_probe_edits_nothing(shear):
+    weighed = shear(method="vote", vote_weight="probe").generate_until(asks())
+    assert [r.record.vote.first.text for r in weighed] == shear(method="vanilla").generate_until(asks())
+    assert all(0 < r.record.vote.weights[-1] < 1 for r in weighed)
+
+
+def test_one_run_reports_the_last_answer_the_mode_and_the_tokens():
+    def evaluate(method):
+        lm = ShearLM(
+            tiny.SMOL, method=method, **{"split": "paragraph", "max_forks": 3} if method == "vote" else {}
+        )
+        return run(lm, "shear_demo", limit=3, apply_chat_template=True, gen_kwargs={"max_gen_toks": 200})
+
+    voted, plain = (scores(evaluate(method), "shear_demo") for method in ("vote", "vanilla"))
+    assert voted["last_answer"] == plain["math_equal"]
+    assert voted["total_tokens"] > plain["tokens"]
+    assert 1 < voted["completions"] <= 3
+    assert "last_answer" not in plain
+
+
+def test_traces_with_no_markers_show_in_the_results_and_the_log(shear, caplog):
+    lm = shear(method="vote", markers="Never|Nowhere")
+    assert lm.generate_until(asks()) == shear(method="vanilla").generate_until(asks())
+    assert lm.get_model_info()["shear"]["traces_without_cuts"] == 3
+    assert "split=paragraph" in caplog.text
+
+
+def test_code_is_refused_before_generating(shear, shared_data, monkeypatch):
+    monkeypatch.setenv("SHEAR_DATA_DIR", str(shared_data / "hub"))
+    lm = shear(method="vote")
+    with pytest.raises(ShearError, match="shear_livecodebench asks for code"):
+        run(lm, "shear_livecodebench", limit=1, metadata={"sandbox": "off"})
+    assert lm.engine.counts.passes == 0
