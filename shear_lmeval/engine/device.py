@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -21,12 +22,15 @@ class Profile:
     scores: int  # attention scores per pass and layer, which bounds the working memory
     pass_cost: float  # of a pass with no tokens, in tokens
     read_cost: float  # of reading as many KV bytes as the weights have, in tokens
+    summed_rows: (
+        int  # up to this many per block, weighted sums beat matrix products; at 0, blocks are kept compact
+    )
 
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=50)
-    return Profile(rows=1024, tokens=2048, scores=2**28, pass_cost=1024, read_cost=200)
+        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=18)
+    return Profile(rows=1024, tokens=2048, scores=2**28, pass_cost=1024, read_cost=200, summed_rows=0)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -40,22 +44,29 @@ def free_bytes(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def score_dtype(queries: Tensor, keys: Tensor, scale: float) -> torch.dtype:
-    """The type for a layer's attention scores, given some of its queries and keys as [heads, tokens, d].
+def upload(values: Any, device: torch.device) -> Tensor:
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
-    CUDA returns the float32 sums of 16-bit products at no cost. A CPU rounds them, which matters only where
-    scores are large, as in Qwen2's first layer. Such layers are multiplied in float32.
+
+def key_dtype(queries: Tensor, keys: Tensor, scale: float) -> torch.dtype:
+    """The type to keep a layer's keys in, given some of its queries and keys as [heads, tokens, d].
+
+    A CPU rounds attention scores to the keys' type. That matters only where scores are large, as in Qwen2's
+    first layer, so such layers keep their keys in float32.
     """
     scores = queries.float().reshape(len(keys), -1, keys.shape[2]) @ keys.float().mT * scale
-    return torch.float32 if queries.is_cuda or scores.abs().max() > LARGE_SCORE else queries.dtype
+    return torch.float32 if not keys.is_cuda and scores.abs().max() > LARGE_SCORE else keys.dtype
 
 
-def write_scores(queries: Tensor, keys: Tensor, scale: float, out: Tensor) -> None:
-    """[n, q, d] and [n, k, d] to [n, q, k]."""
-    if out.is_cuda and out.dtype != queries.dtype:
-        torch.mul(torch.bmm(queries, keys.mT, out_dtype=out.dtype), scale, out=out)
-    else:
-        torch.baddbmm(out, queries.to(out.dtype), keys.to(out.dtype).mT, beta=0, alpha=scale, out=out)
+def score_dtype(keys: Tensor) -> torch.dtype:
+    return torch.float32 if keys.is_cuda else keys.dtype
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if out.dtype == left.dtype:
+        torch.bmm(left, right, out=out)
+    else:  # CUDA returns the float32 sums of 16-bit products
+        out.copy_(torch.bmm(left, right, out_dtype=out.dtype))
 
 
 def packed_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:

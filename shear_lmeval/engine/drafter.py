@@ -1,6 +1,6 @@
 """Guesses a job's next tokens from its own earlier text. A pass checks them, so they change only speed."""
 
-from shear_lmeval.engine.plan import NARROW
+from shear_lmeval.engine.tiles import NARROW
 from shear_lmeval.engine.request import Job
 
 MATCHES = (24, 12, 6, 3, 2)  # lengths of earlier text to look for

@@ -169,7 +169,7 @@ class Engine:
             return []
         # A drafted token costs its products and a little attention. A kept one saves the job a whole pass.
         read = self._read_cost * len(job.tokens)
-        break_even = (1 + read / 4) / (1 + read + self._profile.pass_cost / len(self._scheduler.running))
+        break_even = (1 + read / 2) / (1 + read + self._profile.pass_cost / len(self._scheduler.running))
         return self._drafter.propose(job, limit, max(break_even, 0.1))
 
     def _shrink(self) -> None:

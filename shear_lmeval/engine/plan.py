@@ -1,8 +1,7 @@
 """Index tensors that lay one pass's attention over the KV blocks. Made once, used by every layer.
 
-Attention is two batched products over *tiles*. A tile is one block with the queries that read it, so a
-block that many sequences share is read once for all of them. Between the products, each query's scores
-are gathered into one line for the softmax. A *row* is one query head against one block.
+Attention is two sets of products, block by block (see `tiles`). Between them, each query's scores are
+gathered into one line for the softmax.
 """
 
 from dataclasses import dataclass
@@ -11,28 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shear_lmeval.engine.device import upload
 from shear_lmeval.engine.store import BLOCK
+from shear_lmeval.engine.tiles import Sums, Tiles, deal
 
-WIDEST = 64  # tokens in a tile
-NARROW = 17  # a token with its longest draft
 SPLIT_GAIN = 4096  # rows of padding that a further softmax call must save
-
-
-@dataclass
-class Tiles:
-    slots: slice | Tensor  # a slice is read in place
-    rows: slice
-    height: int  # rows per tile and KV head
-
-    def of(self, rows: Tensor) -> Tensor:
-        """[tiles * KV heads, height, ...]"""
-        return rows[self.rows].view(-1, self.height, rows.shape[1])
-
-    def blocks(self, pool: Tensor) -> Tensor:
-        """[tiles * KV heads, BLOCK, head width]"""
-        return (
-            pool[self.slots] if isinstance(self.slots, slice) else pool.index_select(0, self.slots)
-        ).flatten(0, 1)
 
 
 @dataclass
@@ -46,7 +28,7 @@ class Lines:
 
 @dataclass
 class Plan:
-    tiles: list[Tiles]
+    products: list[Tiles | Sums]
     lines: list[Lines]
     queries: Tensor  # each row's query
     weights: Tensor  # each row's place among the lines
@@ -66,7 +48,7 @@ def make_plan(
     """Token i is at `positions[i]`, and its sequence's slots are `tables[table_starts[i]:]`."""
 
     def tensor(array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array).to(like.device, non_blocking=True)
+        return upload(array, like.device)
 
     def count_up(n: int) -> Tensor:
         return torch.arange(n, device=like.device)
@@ -78,12 +60,10 @@ def make_plan(
     starts = np.cumsum(counts) - counts
     token = np.repeat(np.arange(len(positions)), counts)
     nth = np.arange(len(token)) - starts[token]
-    group = heads // kv_heads
-    layout, base, height = _tile(tables[(table_starts + first)[token] + nth], kv_heads, group)
-    tiles = [Tiles(s if isinstance(s, slice) else tensor(s), rows, h) for s, rows, h in layout]
+    slots = tables[(table_starts + first)[token] + nth]
+    products, rows = deal(slots, kv_heads, heads // kv_heads, like.device)  # [pairs, heads]
 
     head = count_up(heads)
-    rows = tensor(base)[:, None] + head // group * tensor(height)[:, None] + head % group  # [pairs, heads]
     lines, line_starts, line_blocks, total = [], np.empty_like(counts), np.empty_like(counts), 0
     for members in _similar(np.argsort(counts, kind="stable"), counts, heads):
         blocks = int(counts[members[-1]])
@@ -104,62 +84,15 @@ def make_plan(
         # Rows that only fill a tile keep index 0: they are computed and never read.
         return index.new_zeros(size).scatter_(0, index, values)
 
-    rows, size = rows.flatten(), tiles[-1].rows.stop
+    rows, size = rows.flatten(), products[-1].rows.stop
     return Plan(
-        tiles,
+        products,
         lines,
         queries=scattered(size, rows, per_row(token * heads, np.ones_like(token))),
         weights=scattered(size, rows, per_row(line_starts[token] + nth, line_blocks[token])),
         parts=scattered(len(rows), per_row(starts[token] * heads + nth, counts[token]), rows),
         offsets=per_row(starts * heads, counts),
     )
-
-
-def _tile(
-    slots: np.ndarray, kv_heads: int, group: int
-) -> tuple[list[tuple[slice | np.ndarray, slice, int]], np.ndarray, np.ndarray]:
-    """Deals the pairs into tiles. Returns the tile sets, and each pair's first row and tile height."""
-    readers = np.bincount(slots)
-    rank = np.empty_like(slots)  # among the pairs of the same block
-    rank[np.argsort(slots, kind="stable")] = np.arange(len(slots))
-    rank -= (np.cumsum(readers) - readers)[slots]
-    in_place = _in_place_width(readers, group)
-    layout: list[tuple[slice | np.ndarray, slice, int]] = []
-    base, height, total = np.empty_like(slots), np.empty_like(slots), 0
-    for low, high in ((0, in_place), (in_place, NARROW), (max(in_place, NARROW), len(slots))):
-        chosen = (readers > low) & (readers <= high)
-        if not chosen.any():
-            continue
-        width = min(int(readers[chosen].max()), WIDEST)
-        source: slice | np.ndarray
-        if high == in_place:
-            per_slot = (np.arange(len(readers)) <= np.flatnonzero(chosen)[-1]).astype(np.int64)
-            source = slice(0, int(per_slot.sum()))
-        else:
-            per_slot = np.where(chosen, -(-readers // width), 0)
-            source = np.repeat(np.arange(len(readers)), per_slot)
-        pairs = chosen[slots]
-        tile = (np.cumsum(per_slot) - per_slot)[slots[pairs]] + rank[pairs] // width
-        base[pairs] = total + (tile * kv_heads * width + rank[pairs] % width) * group
-        height[pairs] = width * group
-        end = total + int(per_slot.sum()) * kv_heads * width * group
-        layout.append((source, slice(total, end), width * group))
-        total = end
-    return layout, base, height
-
-
-def _in_place_width(readers: np.ndarray, group: int) -> int:
-    """Blocks with at most this many readers are read where they lie, all padded to that many queries.
-
-    The busier ones are gathered first, a copy that their many readers share.
-    """
-
-    def cost(width: int) -> float:  # in block reads
-        busy = readers[readers > width]
-        gathered = 2 * len(busy) + np.maximum(busy, min(busy.max(initial=0), NARROW)).sum() * group / 20
-        return len(readers) * (1 + width * group / 20) + gathered + 8 * bool(len(busy))
-
-    return min(np.unique(readers[(readers > 0) & (readers <= WIDEST)]).tolist(), key=cost, default=0)
 
 
 def _similar(order: np.ndarray, counts: np.ndarray, heads: int) -> list[np.ndarray]:

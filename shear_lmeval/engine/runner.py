@@ -20,7 +20,7 @@ class Runner:
     def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
         self.model, self._autocast = model, autocast
         self.device: torch.device = model.device
-        self._score_dtypes: dict[int, torch.dtype] = {}
+        self._key_dtypes: dict[int, torch.dtype] = {}
         linears = {} if autocast else {module: device.packed_linear(module) for module in model.modules()}
         self._forwards = {module: forward for module, forward in linears.items() if forward}
 
@@ -48,14 +48,16 @@ class Runner:
         with self.attached(None):
             self.run([Span(job, 0, tokens)], store)
         sizes: Counter[torch.device] = Counter()
-        for pool in store.pools.values():
+        for pool in (pool for pools in store.pools.values() for pool in pools):
             sizes[pool.device] += pool.nbytes
         return sizes
 
     @torch.inference_mode()
     def run(self, spans: list[Span], store: Store) -> tuple[list[int], list[float]]:
         """For each position that needs logits: the token chosen, and the given token's log-probability."""
-        batch = attention.Batch(spans, store, self._score_dtypes)
+        if not device.profile(self.device).summed_rows:
+            store.compact(np.concatenate([span.job.blocks for span in spans]))
+        batch = attention.Batch(spans, store, self._key_dtypes)
         wanted = [
             i
             for span, end in zip(spans, batch.ends.tolist(), strict=True)
@@ -96,7 +98,7 @@ class Runner:
         return chosen.tolist(), logprobs.tolist()
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values).to(self.device, non_blocking=True)
+        return device.upload(values, self.device)
 
 
 def _tap_input(tap: Tap, layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

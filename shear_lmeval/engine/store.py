@@ -21,7 +21,8 @@ class Store:
         self.used = 0
         self.slots = np.empty(0, np.int64)
         self.copies: dict[int, int] = {}  # token cells (block * BLOCK + offset) to fill in the next pass
-        self.pools: dict[int, Tensor] = {}  # by layer: [keys and values, slots, heads, BLOCK, head width]
+        # By layer: keys as [slots, heads, head width, BLOCK], and values as [slots, heads, BLOCK, head width].
+        self.pools: dict[int, list[Tensor]] = {}
         self._holders = np.empty(0, np.int64)
         self._free: list[tuple[int, int]] = []  # (slot, block): the lowest slot is taken first
 
@@ -69,22 +70,30 @@ class Store:
         old, new = np.concatenate([strays, gaps]), np.concatenate([gaps, strays])
         block_at = np.argsort(self.slots)
         held = self._holders[block_at[old]] > 0
-        for layer in self.pools:
-            pool = self.pool(layer)
+        for pool in (pool for pools in self.pools.values() for pool in self._grown(pools)):
             source, target = (torch.as_tensor(slots[held], device=pool.device) for slots in (old, new))
-            pool.index_copy_(1, target, pool.index_select(1, source))
+            pool.index_copy_(0, target, pool.index_select(0, source))
         self.slots[block_at[old]] = new
         self._free = sorted((int(self.slots[block]), block) for _, block in self._free)
 
-    def pool(self, layer: int) -> Tensor:
-        """One layer's tensor. Each grows on its own, so that growth never needs the whole cache twice."""
-        pool = self.pools[layer]
-        if pool.shape[1] < len(self.slots):
-            # Zeros, since masked cells still enter the products and must be finite.
-            grown = pool.new_zeros(2, len(self.slots), *pool.shape[2:])
-            grown[:, : pool.shape[1]] = pool
-            pool = self.pools[layer] = grown
-        return pool
+    def pools_for(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """One layer's keys and values, made to suit these [tokens, heads, width] ones."""
+        if layer not in self.pools:
+            _, heads, width = key.shape
+            self.pools[layer] = [
+                key.new_zeros(0, heads, width, BLOCK),
+                value.new_zeros(0, heads, BLOCK, width),
+            ]
+        return self._grown(self.pools[layer])
+
+    def _grown(self, pools: list[Tensor]) -> list[Tensor]:
+        """Each tensor grows on its own, so that growth never needs the whole cache twice."""
+        for i, pool in enumerate(pools):
+            if len(pool) < len(self.slots):
+                pools[i] = pool.new_empty(len(self.slots), *pool.shape[1:])
+                pools[i][: len(pool)] = pool
+                pools[i][len(pool) :] = 0  # masked cells still enter the products, so they must be finite
+        return pools
 
     def _grow(self, size: int) -> None:
         new = np.arange(len(self.slots), size)

@@ -88,7 +88,7 @@ def test_ends_on_an_end_token_a_stop_or_the_budget(llama):
     assert [job.response for job in jobs] == [tokens[: tokens.index(tokens[9]) + 1], tokens[:33], tokens[:1]]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
     """Row caps, chunked prompts, shared prefixes, drafts and evictions, against one request at a time."""
     rng = random.Random(seed)
@@ -107,7 +107,12 @@ def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
     alone = Engine(llama, draft=False)
     expected = [responses(alone, [request])[0] for request in requests]
     small = device.Profile(
-        rows=8, tokens=rng.choice([7, 100, 999]), scores=rng.choice([9999, 2**25]), pass_cost=99, read_cost=1
+        rows=8,
+        tokens=rng.choice([7, 100, 999]),
+        scores=rng.choice([9999, 2**25]),
+        pass_cost=99,
+        read_cost=1,
+        summed_rows=[0, 2, 18][seed % 3],
     )
     monkeypatch.setattr(device, "profile", lambda _: small)
     engine = Engine(llama, max_rows=rng.choice([3, None]), kv_tokens=rng.choice([576, 704, None]))
