@@ -20,6 +20,7 @@ _RATIO = re.compile(r"([\d.]+) ?: ?([\d.]+)")
 _SYMBOLIC = re.compile(
     r"\\(?:sum|prod|int|lim|gcd|lcm|max|min|det|begin|mod|bmod|arc|Gamma|cap|setminus|text\{(?:lcm|gcd))"
 )
+_UPPER_BOUND = re.compile(r"\\(?:sum|prod) ?_\{[^{}]*\} ?\^(\{(?!\\infty)(?:[^{}]|\{[^{}]*\})*\})")
 
 
 def math_equal(
@@ -143,6 +144,8 @@ class _Comparison:
                 return self.in_order(_by_name(a.items), b.items)
             case Region(), Ordered():
                 return self.in_order(_intervals(a), [b])
+            case Region(), Several(braces=False) if all(isinstance(item, Ordered) for item in b.items):
+                return self.in_any_order(_intervals(a), b.items)  # "(0, 9) or (9, 36)"
             case Numeral(), Scalar():
                 return a.digits == squeeze(b.text).lstrip("0")
             case Word(), Scalar():
@@ -210,9 +213,20 @@ class _Comparison:
         return all(numeric.evaluate(text) or _SYMBOLIC.search(text) for text in (a, b)) and self.ask(a, b)
 
     def ask(self, a: str, b: str) -> bool:
+        for text in a, b:
+            _refuse_runaway(text)
         verdict, seconds = symbolic.verify(a, b, self.seconds_left())
         self.deadline -= seconds
         return verdict
+
+
+def _refuse_runaway(text: str) -> None:
+    """Raise `Runaway` for a part that is plainly too large, without waiting for math-verify to start."""
+    for part in re.split(rf"[=<>,&]|{_SYMBOLIC.pattern}", text):
+        numeric.evaluate(part)
+    for bound in _UPPER_BOUND.findall(text):
+        if (numeric.real_value(bound) or 0) > limits.MAX_TERMS:
+            raise limits.Runaway("a sum or product has too many terms")
 
 
 def _intervals(region: Region) -> list[Answer]:

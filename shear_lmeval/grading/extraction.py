@@ -14,13 +14,19 @@ _EMPTY = re.compile(
     r"|(?:your |final )*answer(?: here)?|[\W_])*+",
     re.IGNORECASE,
 )
-# What may stand between the boxes of one list: delimiters, commas, "and", "or" and a name such as "y =".
+# What may stand between the boxes of one list: delimiters, commas, "and", "or", an item's number, a name
+# such as "y =", and a label that marks one of a pair, as in "and the maximum is".
 _BETWEEN = re.compile(
     r"(?:[\s$,;*-]|\\[()\[\],; \\]|\\q?quad|\\text\{[ ,]*(?:and|or)[ ,]*\}|\b(?:and|or)\b"
-    r"|\\?\w+(?:_\{?\w\}?)? ?=)*+"
+    r"|(?<=\n)\d\d?[.)] |(?:\\?\w+(?:_\{?\w\}?)?(?:\([a-z]\))?|\([a-z](?:, ?[a-z])+\)) ?="
+    r"|(?:(?<=and )|(?<=\n- )|(?<=\n- \*\*))"
+    r"(?i:(?:the )?(?:m(?:ax|in)imum|largest|smallest|greatest|least|other))"
+    r"(?: [a-z]+){0,2}?(?: is\b:?|\**:))*+"
 )
 _UNDECIDED = re.compile(
-    r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps)[\s:$\\(\[]*$", re.IGNORECASE
+    r"\b(?:(?:answer|result|it) (?:is|must be) (?:either|one of)|maybe|perhaps|possibly"
+    r"|(?:could|might) also be)[\s:$\\(\[]*$",
+    re.IGNORECASE,
 )
 _FULL_STOP = re.compile(r"(?:[.!?。$*%°]|\\[)\]]|[.!][)\"']|<[^<>]{1,30}>)$")
 _VALUE_THEN_LABEL = re.compile(r"(?:\d|π|\\pi)[)}]*(?:[ /][a-zA-Z']+){0,6}$")
@@ -34,18 +40,19 @@ _SHORT = 1000  # characters that hardly any token budget would cut off
 
 
 def extract_answer(
-    response: str, *, prompt: str = "", cut_off: bool = False, think_end: str | None = None
+    response: str, *, prompt: str = "", cut_off: bool | None = None, think_end: str | None = None
 ) -> str | None:
     """The final answer of a response, as written, or None if it gives none.
 
-    `prompt` shows a thinking block that the chat template opened. `cut_off` says that the model hit its
-    budget, so only a box counts. `think_end` is a marker that ends thinking, besides the usual ones.
+    `prompt` shows a thinking block that the chat template opened. `cut_off` is True if the model hit its
+    budget, so that only a box counts, False if it is known to have finished, and None to judge by the text.
+    `think_end` is a marker that ends thinking, besides the usual ones.
     """
     text = after_thinking(response, prompt, think_end)
     if text is None:
         return None
     # With no marker, a response that thinks aloud may be an R1 trace that never reached its conclusion.
-    musing = len(text) == len(response) and thinks_aloud(text)
+    musing = cut_off is not False and len(text) == len(response) and thinks_aloud(text)
     if musing and cut_off:
         return None
     text = text.rstrip()
@@ -65,7 +72,7 @@ def extract_answer(
         return stated.firm if stated else None
     if stated := prose.last_statement(rest):
         return stated.firm
-    return prose.closing_value(text) if not found and _looks_finished(text) else None
+    return prose.closing_value(text) if not found and _looks_finished(text, cut_off is False) else None
 
 
 def _concludes(rest: str) -> bool:
@@ -73,14 +80,14 @@ def _concludes(rest: str) -> bool:
     return len(rest) < _TAIL and not thinks_aloud(rest) and (len(rest) < 10 or bool(_FULL_STOP.search(rest)))
 
 
-def _looks_finished(text: str) -> bool:
+def _looks_finished(text: str, within_budget: bool) -> bool:
     """Whether a response ends on purpose. Small models often leave out the last full stop."""
     ending = text[-_TAIL:]
     if _FULL_STOP.search(ending):
         return True
     if _DANGLING.search(ending):
         return False
-    if _LONE_RESULT.search(ending):
+    if within_budget or _LONE_RESULT.search(ending):
         return ending[-1].isalnum() or ending[-1] in ")}"
     return len(text) < _SHORT and "\n\n" not in text and bool(_VALUE_THEN_LABEL.search(ending))
 

@@ -5,6 +5,7 @@ import threading
 
 MAX_LENGTH = 2000  # characters in an answer
 MAX_BITS = 200_000  # size of any value on the way to an answer; 10000! fits
+MAX_TERMS = 10**6  # of a finite sum or product
 SECONDS = 0.6  # then sympy is interrupted
 GRACE = 0.2  # and this much later its process is ended
 MEMORY = 1 << 30  # bytes for that process

@@ -42,12 +42,15 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Delimiters, spacing and sizing.
     (r"\\\\(?:\[\w+\])?", "\1"),  # hides row breaks from the rules that follow
     (r"(?<=\d)(?:,\\! ?|\{,\}|(?:\\,|\\ | )(?!\d+/))(?=\d{3}(?!\d))", ""),
+    (r"(?<=\d), (?=0\d\d(?!\d))", ","),
     (r"\{,\}", ","),
+    (r"\\text\{([^{}$\\]*)(?:\$|\\\()([^$]+?)(?:\$|\\\))([^{}$\\]*)\}", r"\\text{\1} \2 \\text{\3}"),
     (r"\\?\$|\\[()\[\]!]|^\*\*|\*\*(?=\.?$)|\\(?:left|right)\.", ""),
     (r"\\(?:left|right|[bB]igg?[lr]?|(?:display|text)style|limits|bf|rm)(?![a-zA-Z])", ""),
+    (r"\\(?:[lL]arge|LARGE|[hH]uge|small|normalsize)(?![a-zA-Z])", ""),
     (r"\\[,;: ]|\\q?quad|\\(?:hspace|[hv]?phantom) ?(?:\{[^{}]*\}|-)", " "),
     # Synonyms.
-    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
     (r"\\([lgn]e)q(?:slant)?(?![a-z])", r"\\\1 "),
     (r"([<>])=", lambda m: r"\le " if m[1] == "<" else r"\ge "),
     (r"\\([lg])t(?![a-z])", lambda m: "<" if m[1] == "l" else ">"),
@@ -69,11 +72,12 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Words keep one wrapper; numbers, constants and conjunctions lose theirs.
     (r"\\(?:text(?:bf|it|rm|sf|tt|normal|up)?|mbox|math(?:rm|sf|tt)|operatorname) ?\{", r"\\text{"),
     (r"\\text\{\\text\{([^{}]*)\}\}", r"\\text{\1}"),
-    (rf"\\text\{{((?:[^a-zA-Z{{}}]|\b(?:or|and)\b)*| ?(?:[ei]|{FUNCTIONS}) ?)\}}", r" \1 "),
+    (rf"\\text\{{((?:[^a-zA-Z{{}}]|\b(?:or|and)\b)*| ?(?:[ei]|pi|{FUNCTIONS}) ?)\}}", r" \1 "),
     (r"\\text\{( ?[a-zA-Z] ?[=<>][^{}]*)\}", r"\1"),
     (r"\\text\{([^{}^]*)\^(?:(\d)|\{(-?\d)\}) ?\}", r"\\text{\1}^{\2\3}"),
     (r"\\text\{ ?([-+]?\.?\d[\d.,/:]*) ?([^{}]*)\}", r"\1 \\text{\2}"),
     (r"\\text\{ ?\}", ""),
+    (r"(^|[,;]) *\\text\{ ?(?![Ii]f |[Ww]hen |[Nn]o)[A-Za-z][a-z ]+(?::| is| are) ?\}(?= ?\S)", r"\1"),
     # Plain-text mathematics, and arguments without braces.
     (rf"(?<![a-zA-Z\\])(sqrt|pi|{FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
     (r"(?<![a-zA-Z\\])inf(?:inity)?(?![a-zA-Z])", r"\\infty"),
@@ -86,6 +90,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^ ?(-?\d+)", r"^{\1}"),
     (r"([\^_]) ?(\d+|[a-zA-Z])", r"\1{\2}"),
     (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]\d\d+|-\d(?=$)|\d+)\b", r"\1\\cdot 10^{\2}"),
+    (r"(?<![a-zA-Z])C_(\{[^{}]+\})\^(\{[^{}]+\})", r"\\binom\1\2"),
     (r"^ ?0(?=\d:\d\d)", ""),
     (r"(?<=\d)\^\{(?:\\text\{)?(?:st|nd|rd|th)\}\}?|(?<=\d)(?:st|nd|rd|th)\b", ""),
     (r"^ ?\\text\{ ?(?:USD|EUR|Rs\.?) ?\}", ""),

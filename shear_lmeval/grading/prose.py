@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from .latex import split
-from .notation import FUNCTIONS
-from .numerals import NUMBER_WORDS, THOUSANDS
+from .notation import FUNCTIONS, normalize
+from .numerals import NUMBER_WORDS, THOUSANDS, rational
 from .units import SCALES
 
 # Mathematics without delimiters: pieces that touch, or that have an operator between them.
@@ -53,7 +54,9 @@ _SENTENCE_END = re.compile(r"[.!?][*)]*+(?=\s|$)|[。\n]")
 _AND = re.compile(r"[ *]*(?:,|,? ?(?:and|or))[ *]*")
 _REFUSAL = re.compile(
     r"\b(?:unsure|unable|not sure|(?:can|could|do|did)(?: ?not|n?['’]t)"
-    r" (?:know|solve|find|tell|determine|work))\b",
+    r" (?:know|solve|find|tell|determine|work|be (?:determined|solved|found))"
+    r"|(?:not (?:have )?enough|insufficient) information to"
+    r"|(?:not |im)possible to (?:know|solve|find|tell|determine))\b",
     re.IGNORECASE,
 )
 _HEDGE = re.compile(
@@ -78,6 +81,14 @@ _ASIDE = re.compile(
     r"\b(?:(?<!results )(?<!resulting )in|after|for|over|per|each|every|with|from|at|on|among|across"
     r"|during|when|all|the|his|their|out of|to (?!be |about |get )[a-z]+) $"
 )
+# "There are 50 numbers whose digits add up to 16", "12 is the least multiple of 4": the answer leads.
+_OPENING = r"\W*(?:(?:so|thus|therefore|hence|in total|this means(?: that)?),? )?"
+_THERE_ARE = re.compile(
+    rf"{_OPENING}there (?:is|are|were|will be) (?:exactly |only |a total of )?", re.IGNORECASE
+)
+_NEW_CLAUSE = re.compile(r"[,;] |\b(?:so|total|altogether|making|giving|leaving)\b")
+_NAMES = "|".join(NUMBER_WORDS)
+_IN_WORDS = re.compile(rf"{_OPENING}there are ({_NAMES}) |.* is ({_NAMES})\.$", re.IGNORECASE)
 _LOOK_BACK = 3  # sentences from the end in which a closing statement may stand
 _WINDOW = 2000  # characters in which to look for them
 
@@ -174,6 +185,8 @@ def closing_value(text: str) -> str | None:
             return letter[letter.lastindex or 0]
         if found:
             return _main_value(sentence, found)
+        if word := _IN_WORDS.match(sentence):
+            return NUMBER_WORDS[(word[1] or word[2]).lower()]
     return None
 
 
@@ -188,21 +201,43 @@ def _sentences(text: str) -> Iterator[str]:
 
 
 def _main_value(sentence: str, found: list[Value]) -> str | None:
-    """The value that a sentence is about: a bold one, else a computed one, else the last that is no aside."""
+    """The value that a sentence is about: a bold, leading or computed one, else the last that is no aside."""
 
     def rank(index: int) -> tuple[int, ...]:
         value = found[index]
-        before = sentence[: value.start]
+        before, after = sentence[: value.start], sentence[value.end :]
         bold = before.count("**") % 2
         in_brackets = (
             before.count("(") > before.count(")") or sentence[value.start] == "(" and not value.delimited
         )
-        ordinal = sentence.startswith(("st", "nd", "rd", "th"), value.end)
-        aside = ordinal or _ASIDE.search(before[-30:]) or _ruled_out(sentence, value)
-        computed = before.endswith(("= ", "=")) or re.search(r"\d.*=", value.text)
-        return not value.text.isalpha(), bold, not in_brackets, bool(computed), not aside, index
+        adjective = re.match("st|nd|rd|th|-[a-z]{3}", after)  # "2nd", "3-digit"
+        aside = adjective or _ASIDE.search(before[-30:]) or _ruled_out(sentence, value)
+        posed = after.startswith((" is ", " are ", " has "))  # "the root of 2x = 6 is 3"
+        computed = not posed and (before.endswith(("= ", "=")) or re.search(r"\d.*=", value.text))
+        leads = index == 0 and _leads(sentence, found)
+        return not value.text.isalpha(), bold, leads, not in_brackets, bool(computed), not aside, index
 
     return _with_companions(sentence, found, max(range(len(found)), key=rank))
+
+
+def _leads(sentence: str, found: list[Value]) -> bool:
+    """Whether the sentence opens with its answer, which the later values only describe."""
+    before, first = sentence[: found[0].start], found[0]
+    if _NEW_CLAUSE.search(sentence, first.end, found[-1].start):
+        return False
+    is_subject = sentence.startswith(" is the ", first.end) and re.fullmatch(_OPENING, before, re.IGNORECASE)
+    return bool(is_subject or _THERE_ARE.fullmatch(before))
+
+
+def _restates(a: Value, b: Value) -> bool:
+    """Whether two values are one number, as in "3/4, or 75%"."""
+
+    def number(value: Value) -> Fraction | None:
+        text = normalize(result(value.text))
+        amount = rational(text.removesuffix("%").strip())
+        return amount / 100 if amount and text.endswith("%") else amount
+
+    return number(a) is not None and number(a) == number(b)
 
 
 def _with_companions(sentence: str, found: list[Value], index: int) -> str | None:
@@ -219,6 +254,8 @@ def _with_companions(sentence: str, found: list[Value], index: int) -> str | Non
     while joined(last):
         last += 1
     listed = sentence[found[first].start : found[last].end]
+    if " or " in listed and all(_restates(found[first], other) for other in found[first + 1 : last + 1]):
+        last = first
     if _ruled_out(sentence, found[first]) or (last > first and " or " in listed and "=" not in listed):
         return None
     if (

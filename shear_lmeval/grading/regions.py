@@ -70,9 +70,11 @@ def _inequality(parts: list[str], names: set[str]) -> list[Span] | None:
     """`parts` alternates terms and signs, as in `1`, `<`, `x`."""
     if len(parts) not in (3, 5):
         return None
-    backwards = parts[1] in (">", r"\ge") if len(parts) == 5 else not _NAME.fullmatch(parts[0])
+    backwards = parts[1] in (">", r"\ge") if len(parts) == 5 else not _NAME.fullmatch(parts[0].strip("| "))
     if backwards:
         parts = [_FLIPPED.get(part, part) for part in reversed(parts)]
+    if len(parts) == 3 and (bars := re.fullmatch(r"\| ?(\w) ?\|", parts[0])):
+        return _by_size(bars[1], parts[1], parts[2], names)
     name = parts[0] if len(parts) == 3 else parts[2]
     if not _NAME.fullmatch(name):
         return None
@@ -91,6 +93,20 @@ def _inequality(parts: list[str], names: set[str]) -> list[Span] | None:
         case [_, r"\ne", point]:
             return _all_but([point])
     return None
+
+
+def _by_size(name: str, sign: str, bound: str, names: set[str]) -> list[Span] | None:
+    """`|x| < 3` and `|x| > 3`."""
+    if sign in ("=", r"\ne") or (real_value(bound) or 0) <= 0:
+        return None
+    negative = f"-({bound})"
+    if sign in ("<", r"\le"):
+        return _inequality([negative, sign, name, sign, bound], names)
+    below, above = (
+        _inequality([name, _FLIPPED[sign], negative], names),
+        _inequality([name, sign, bound], names),
+    )
+    return below and above and below + above
 
 
 def _merged(spans: list[Span]) -> tuple[Span, ...]:

@@ -79,7 +79,10 @@ _CHOICE = re.compile(
 _NUMERAL = re.compile(
     r"\(? *(-?(?=[A-F]*\d)[\dA-F. ]+|[A-F]{2,})\)? *(?:_\{[ (]*|\(?(?:in )?base )(\d\d?|[a-z]{3,9})[ )]*\}?"
 )
-_QUANTIFIER = re.compile(r"[ ,]*(?:\\text\{ ?)?(?:\bfor (?:all|every|any)\b|\\forall).*")
+_QUANTIFIER = re.compile(r"[ ,]*(?:\\text\{ ?)?(?:\bfor (?:all|every|any|some)\b|\\forall).*")
+_TRANSPOSED = re.compile(r"(.*[)\]}]) ?\^\{? ?(?:T|\\top|\\text\{T\}) ?\}?")
+_DOTS = re.compile(r"\\[lc]?dots|\.\.\.")
+_LONGEST_RUN = 100  # items that dots may stand for
 _INEQUALITY = r"[<>]|\\(?:[lgn]e|equiv|in)(?![a-zA-Z])"
 
 
@@ -88,6 +91,7 @@ def read(text: str) -> Answer:
     text = _QUANTIFIER.sub("", text).strip() or text
     return (
         _choice(text)
+        or _transposed(text)
         or _matrix(text)
         or _region(text)
         or _several(text)
@@ -103,6 +107,14 @@ def _choice(text: str) -> Answer | None:
     if found is None or re.match(r"(?:or|and)\b|[,/+*^=]|\([A-J]\)", found[3]):
         return None
     return Choice((found[1] or found[2]).upper(), read(found[3]) if found[3] else None)
+
+
+def _transposed(text: str) -> Answer | None:
+    found = _TRANSPOSED.fullmatch(text)
+    vector = read(found[1]) if found else None
+    if not isinstance(vector, Ordered) or not all(isinstance(item, Scalar) for item in vector.items):
+        return None
+    return Ordered(vector.items, layout="row" if vector.layout == "column" else "column")
 
 
 def _matrix(text: str) -> Answer | None:
@@ -126,9 +138,22 @@ def _region(text: str) -> Answer | None:
     return Region(spans) if spans else None
 
 
+def _written_out(parts: list[str]) -> list[str]:
+    """`1, 3, ..., 9` in full."""
+    if len(parts) < 4 or not _DOTS.fullmatch(parts[-2]):
+        return parts
+    if not all(re.fullmatch(r"-?\d{1,9}", part) for part in (*parts[:-2], parts[-1])):
+        return parts
+    *given, last = map(int, (*parts[:-2], parts[-1]))
+    step = given[1] - given[0] or 1
+    run = range(given[0], last + step, step)
+    fits = len(given) < len(run) <= _LONGEST_RUN and run[-1] == last and list(run[: len(given)]) == given
+    return list(map(str, run)) if fits else parts
+
+
 def _listed(parts: list[str]) -> tuple[Answer, ...]:
     """The items of a list, with the two values of each `±` as items of their own."""
-    answers = [read(part) for part in parts if part]
+    answers = [read(part) for part in _written_out(parts) if part]
     return tuple(x for a in answers for x in (a.items if isinstance(a, Several) and not a.braces else [a]))
 
 
@@ -170,6 +195,7 @@ def _is_curve(left: str, right: str) -> bool:
 def _bracketed(text: str) -> Answer | None:
     if re.fullmatch(r"[a-z](?:\(.*,.*\]|\[.*,.*\))", text):  # "t(0,4]": a gold that lost its \in
         text = text[1:]
+    text = re.sub(r"^[A-Z] ?(?=\(.*,.*\)$)", "", text)  # a point's name
     if (pair := enclosed(text)) is None or "matrix" in pair[0]:  # a determinant
         return None
     brackets, inside = pair
@@ -178,6 +204,8 @@ def _bracketed(text: str) -> Answer | None:
         return Several(tuple(dict.fromkeys(_listed(parts))), braces=True)
     if len(parts) == 1:
         return read(inside)
+    if brackets == "[]" and all(re.fullmatch(r"\[.*\]", part) for part in parts):  # a matrix as lists
+        return Ordered(tuple(Ordered(tuple(map(read, split(row[1:-1], ",")))) for row in parts))
     return _signs(text) or Ordered(tuple(map(read, parts)), brackets)
 
 
@@ -201,7 +229,7 @@ def _single(text: str) -> Answer:
     if found and (base := NUMBER_WORDS.get(found[2], found[2])).isdecimal():
         return Numeral(found[1].replace(" ", "").lstrip("0"), int(base))
     if re.fullmatch(r"(?:[^\W\d_]|[ .'-])+", plain) and re.search(r"\\text|[a-zA-Z]{4}|[^\x00-\x7f]", text):
-        name = re.sub("^(?:the|an?) ", "", " ".join(plain.lower().rstrip(".").split()))
+        name = re.sub(r"^(?:the \w+ is )?(?:(?:the|an?) )?", "", " ".join(plain.lower().rstrip(".").split()))
         if name in NUMBER_WORDS:
             return Scalar(NUMBER_WORDS[name])
         return Scalar(plain) if len(plain) == 1 else Word(name)

@@ -53,7 +53,8 @@ _SUFFIX = re.compile(
 )
 _CHANGES_THE_VALUE = re.compile(
     r"\b(?:or|not|no|least|most|more|less|plus|minus|maybe|factorial|half|halves|thirds?|dozen|root"
-    r"|tenths?|hundredths?|thousandths?)\b|^(?:squared|cubed)|[万亿]"
+    r"|tenths?|hundredths?|thousandths?|if|unless|impossible|and (?:above|below|up|over|beyond)"
+    r"|times +[b-z])\b|^(?:squared|cubed)|[万亿]"
 )
 
 

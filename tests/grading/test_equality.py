@@ -7,7 +7,11 @@ import pytest
 from shear_lmeval.grading import extract_answer, group_answers, math_equal
 
 HERE = Path(__file__).parent
-CASES = [json.loads(line) for line in (HERE / "grader-cases.jsonl").read_text("utf-8").splitlines()]
+CASES = [  # model-written and model-labelled
+    json.loads(line)
+    for name in ("grader-cases.jsonl", "more-cases.jsonl")
+    for line in (HERE / name).read_text("utf-8").splitlines()
+]
 PAIRS = [line for line in (HERE / "pairs.txt").read_text("utf-8").splitlines() if line and line[0] != "#"]
 
 

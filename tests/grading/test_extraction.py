@@ -30,6 +30,10 @@ ANSWERS = [
     (r"We get $\boxed{12}$, so the answer is (C).", "C"),
     (r"\boxed{3} million", "3"),
     (r"\boxed{B}. Option A is wrong, and the other option is D.", "B"),
+    ("The pairs are:\n1. $\\boxed{(1,2)}$\n2. $\\boxed{(3,4)}$", "(3,4), (1,2)"),
+    ("- **Maximum value:** $\\boxed{84}$\n- **Minimum value:** $\\boxed{69}$", "69, 84"),
+    (r"So $f(x) = \boxed{x}$ and $f(x) = \boxed{2-x}$.", "f(x)=x, f(x)=2-x"),
+    (r"The radius is $\boxed{3}$ and the area is $\boxed{9\pi}$.", r"9\pi"),
     # Letters.
     ("The correct answer is (D) 4.5 eV.", "D"),
     ("The correct option is **C**.", "C"),
@@ -83,6 +87,15 @@ ANSWERS = [
     ("He ends with 6 (he began with 10).", "6"),
     ("He finishes in 3 hours.", "3"),
     ("She is 12 years old on her 2nd visit.", "12"),
+    ("Final answer: There are 50 integers between 300 and 500 whose digits add up to 16.", "50"),
+    ("There are 12 valid 3-word sentences.", "12"),
+    ("So there are 4 solutions to $x^2 + y^2 = 1$.", "4"),
+    ("There are 3 boxes of 12, so she has 36.", "36"),
+    ("Since there are 9 eggs she makes $18.", "18"),
+    ("Therefore, 12 is the least number divisible by 3 and 4.", "12"),
+    ("The sum of the roots of $x^2 - 5x = 6$ is 5.", "5"),
+    ("The probability is 0.75, or 75%.", r"\frac34"),
+    ("The answer is 3/4 or 0.75.", "0.75"),
     ("42", "42"),
 ]
 NO_ANSWERS = [
@@ -120,6 +133,8 @@ NO_ANSWERS = [
     "Answer: (A)/(B)",
     "The answer is not C.",
     "Answer: A catalyst is needed.",
+    "The probability is 0.75, or 7.5%.",
+    "The price of the 3 items cannot be determined.",
     "Error code: 500 - {'error': {'message': 'Internal Server Error'}}",
 ]
 
@@ -146,6 +161,20 @@ def test_only_a_box_counts_when_cut_off():
     assert extract_answer("The answer is 5.", cut_off=True) is None
     assert extract_answer(r"It is \boxed{5}. It is 6. It is", cut_off=True) == "5"
     assert extract_answer(r"Wait, it is \boxed{5}.", cut_off=True) is None
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "She has 4 + 4 = 8. Wait, one more is hidden. So she has 9 apples.",
+        r"Wait, I must add one. She earns \boxed{9} dollars every day",
+        "First we add.\n\nThen she has a grand total of 9 red apples",
+    ],
+)
+def test_a_response_known_to_have_finished_is_not_taken_for_a_cut(response):
+    assert extract_answer(response) is None
+    assert extract_answer(response, cut_off=False) == "9"
+    assert extract_answer("<think>" + response, cut_off=False) is None
 
 
 def test_own_marker():

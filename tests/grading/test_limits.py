@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from shear_lmeval.grading import extract_answer, math_equal, running_answer, timeouts
+from shear_lmeval.grading import extract_answer, math_equal, running_answer, symbolic, timeouts
 
 NEEDS_SYMPY = (r"\gcd(12, 18)", "6")
 
@@ -29,6 +29,8 @@ def run(script, tmp_path):
         r"\sum_{k=1}^{10^9} k^k",
         r"\gcd(9^{9^{9^9}}, 2)",
         r"\max(2^{2^{40}}, 3)",
+        r"\sum_{k=1}^{10^5} k^k",
+        r"\sum_{k=9}^{9} k^{k^{k^k}}",
     ],
     ids=lambda text: text[:20],
 )
@@ -40,9 +42,20 @@ def test_a_runaway_is_unequal_counted_and_logged(runaway, caplog):
     assert len(caplog.records) == 2
 
 
+@pytest.mark.parametrize(
+    ("runaway", "gold"),
+    [(r"\gcd(7^{7^{7^7}}, 2)", "1"), ("x^{9^{9^9}} + 1 = y", "y = 2x"), (r"\prod_{k=1}^{10^9} k", "2")],
+)
+def test_a_plain_runaway_does_not_wait_for_math_verify(runaway, gold, monkeypatch):
+    monkeypatch.setattr(symbolic, "verify", lambda *_: pytest.fail("math-verify was asked"))
+    before = timeouts()
+    assert not math_equal(runaway, gold)
+    assert timeouts() == before + 1
+
+
 def test_threads_get_their_own_verdicts_around_a_runaway():
     pairs = [(rf"\gcd({6 * n}, {9 * n})", str(3 * n + n % 2)) for n in range(1, 13)]
-    pairs.insert(5, (r"\gcd(8^{8^{8^8}}, 3)", "2"))
+    pairs.insert(5, (r"\sum_{k=8}^{8} k^{k^{k^k}}", "2"))
     before = timeouts()
     with ThreadPoolExecutor(4) as pool:
         verdicts = list(pool.map(lambda pair: math_equal(*pair), pairs))
@@ -83,7 +96,7 @@ def test_a_forked_child_has_its_own_worker(tmp_path):
     assert run(script, tmp_path).communicate()[0] == "True 0\nTrue 0\n"
 
 
-@pytest.mark.parametrize("then", ["input()", r"math_equal(r'\gcd(9^{9^{9^9}}, 2)', '5'); input()"])
+@pytest.mark.parametrize("then", ["input()", r"math_equal(r'\sum_{k=9}^{9} k^{k^{k^k}}', '5'); input()"])
 def test_the_worker_ends_when_its_parent_is_killed(then, tmp_path):
     with run(f"print(math_equal(*{NEEDS_SYMPY}), flush=True)\n{then}", tmp_path) as parent:
         assert parent.stdout.readline() == "True\n"

@@ -78,6 +78,13 @@ def test_records_give_tokens_and_cut_off_and_their_whole_text_is_graded():
     assert (got["math_equal"], got["no_answer"], got["tokens"], got["cut_off"]) == (0.5, 0.5, 200, 0.5)
 
 
+@pytest.mark.parametrize(("until", "score"), [([], 1), (["Question:"], 0)])
+def test_second_thoughts_cost_nothing_once_the_model_has_ended_by_itself(until, score):
+    text = "It carries 80. Wait, 4 more are on the roof. So it carries 84."
+    lm = ScriptedLM([Response.of(text, Record(text, 30, "eos"))])
+    assert scores(run(lm, DEMO, limit=1, gen_kwargs={"until": until}), DEMO)["math_equal"] == score
+
+
 @pytest.mark.parametrize(
     ("response", "metadata", "answer"),
     [

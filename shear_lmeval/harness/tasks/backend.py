@@ -21,6 +21,7 @@ logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its 
 BUDGET_STEP = 64  # `hf` batches only requests with equal budgets
 API_PLACEHOLDER_CONTEXT = 2047  # what an API client assumes when it is given no max_length
 FULL_BUDGET = 0.99  # text that is tokenised again can come out a little shorter than it was generated
+WELL_WITHIN_BUDGET = 0.5  # a response this much shorter ended by itself
 
 
 def running_model() -> Any:
@@ -30,6 +31,10 @@ def running_model() -> Any:
 
 def running_tasks() -> dict[str, Any]:
     return _evaluation().get("eval_tasks", {})
+
+
+def running_groups() -> dict[str, Any]:
+    return _evaluation().get("groups", {})
 
 
 def _evaluation() -> dict[str, Any]:
@@ -125,10 +130,14 @@ class Backend:
     def sample(self, request: Instance, response: str) -> Sample:
         prompt, settings = request.args
         prompt = prompt if isinstance(prompt, str) else ""  # chat APIs get a list of messages
+        finished = None if settings.get("until") else False  # a stop string can end it mid-thought too
         if record := getattr(response, "record", None):
-            return Sample(response, prompt, record.cut_off, self.think_end)
+            return Sample(response, prompt, record.cut_off or finished, self.think_end)
         response = response or ""  # an API may fail to give one
-        cut_off = self.stock and len(self.lm.tok_encode(response)) >= FULL_BUDGET * decoding.budget(settings)
+        cut_off = None
+        if self.stock:
+            used = len(self.lm.tok_encode(response)) / decoding.budget(settings)
+            cut_off = True if used >= FULL_BUDGET else finished if used < WELL_WITHIN_BUDGET else None
         if self.hides_think_end and not cut_off:
-            return Sample(response)  # the thinking ended, and the model left out the marker
+            return Sample(response, cut_off=cut_off)  # the thinking ended, and the model left out the marker
         return Sample(response, prompt, cut_off, self.think_end)

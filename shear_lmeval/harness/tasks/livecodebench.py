@@ -45,8 +45,8 @@ def final_code(sample: Sample) -> str | None:
     if text is None:
         return None
     # With no marker at all, only its manner shows that a response stopped in mid-thought.
-    unmarked = len(text) == len(sample.text)
-    if unmarked and thinks_aloud(text if sample.cut_off else text.rpartition("```")[2]):
+    in_doubt = len(text) == len(sample.text) and sample.cut_off is not False
+    if in_doubt and thinks_aloud(text if sample.cut_off else text.rpartition("```")[2]):
         return None
     return extract_code(text)
 

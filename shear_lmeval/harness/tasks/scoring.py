@@ -19,7 +19,7 @@ class Sample:
 
     response: str  # as the model returned it
     prompt: str = ""  # blank when the model has taken out the thinking that the prompt opened
-    cut_off: bool = False
+    cut_off: bool | None = None  # None if only the text can tell
     think_end: str | None = None
 
     @property
