@@ -14,3 +14,4 @@ aggregate_metric_list:
     weight_by_size: false
 metadata:
   version: 1.0
+  average_every_column: true

@@ -79,6 +79,18 @@ def test_maths_group_follows_the_protocol_and_weighs_each_benchmark_equally(hub)
     assert all(request.args == (user_turn(request.doc["problem"]), settings) for request in lm.requests)
 
 
+def test_maths_group_averages_the_columns_of_repeats(hub):
+    def script(request):
+        return box(-7 if request.task_name == "shear_gsm8k" else request.doc["answer"].strip("$"))
+
+    results = run(
+        ScriptedLM(script), "shear_math", limit=2, metadata={"repeats": 2}, gen_kwargs={"temperature": 0.7}
+    )
+    group = scores(results, "shear_math")
+    assert [group[name] for name in ("math_equal", "maj@2", "pass@2")] == pytest.approx([5 / 6] * 3)
+    assert "maj@2_stderr" in group and "timeouts" not in group
+
+
 def test_all_group_has_the_eight_benchmarks():
     ours = index(shipped("tasks"))
     assert set(ours["shear_math"].cfg["task"]) == MATHS

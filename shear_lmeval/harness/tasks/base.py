@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import datasets
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
+from lm_eval.config.group import AggMetricConfig
 
 from shear_lmeval.errors import ShearError
 from shear_lmeval.harness.tasks import decoding, scoring
-from shear_lmeval.harness.tasks.backend import Backend, running_model
+from shear_lmeval.harness.tasks.backend import Backend, running_groups, running_model
 from shear_lmeval.harness.tasks.scoring import Grade, Sample
 
 Doc = dict[str, Any]
@@ -102,8 +103,19 @@ class ShearTask(ConfigurableTask):
         if isinstance(grades, str):  # a bare response, as other tasks take it
             [grades] = self.grade([doc], [[Sample(grades)]])
         columns = self.columns(doc, grades)
-        self._higher_is_better |= {name: name not in scoring.LOWER_IS_BETTER for name in columns}
+        if new := [name for name in columns if name not in self._higher_is_better]:
+            self._higher_is_better |= {name: name not in scoring.LOWER_IS_BETTER for name in new}
+            self._average_in_groups([name for name in new if name != "timeouts"])  # a count, not a share
         return columns
+
+    def _average_in_groups(self, names: list[str]) -> None:
+        """A group's YAML cannot list the columns that depend on the model or the repeats, such as maj@16."""
+        for group in running_groups().values():
+            if (group.metadata or {}).get("average_every_column") and self in group.get_all_tasks():
+                listed = {entry.metric for entry in group.aggregate_metric_list}
+                group.aggregate_metric_list += [
+                    AggMetricConfig(name, weight_by_size=False) for name in names if name not in listed
+                ]
 
     def aggregation(self) -> dict[str, Callable[..., Any]]:
         """The harness gives its own `mean` a standard error over problems."""
