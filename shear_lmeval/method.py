@@ -5,7 +5,6 @@ from typing import Any
 
 from shear_lmeval.editing.artifact import Artifact
 from shear_lmeval.editing.editor import Editor
-from shear_lmeval.editing.steps import StepRule
 from shear_lmeval.errors import ShearError
 from shear_lmeval.generation.question import Procedure, Question, digest, single
 from shear_lmeval.generation.text import Codec
@@ -31,8 +30,9 @@ class Method:
         self._settings, self._artifact, self._codec = settings, artifact, codec
         self.tap: Editor | None = None
         if artifact:
-            rule = StepRule(codec.texts, codec.think_end, artifact.info.anchor)
-            self.tap = Editor(artifact, rule, settings.control, edit_scale(settings, artifact))
+            self.tap = artifact.editor(
+                codec.texts, codec.think_end, settings.control, edit_scale(settings, artifact)
+            )
 
     def procedure(self, question: Question) -> Procedure:
         kind = self._settings.vote

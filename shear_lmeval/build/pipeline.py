@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -124,7 +125,11 @@ def _prompt(tokenizer: Any, problem: Problem) -> tuple[str, list[int]]:
     text = user_turn(problem.problem)
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        # Some templates print the date, which would make tomorrow's prompts new ones.
+        today = date(2025, 1, 1).strftime
+        text = tokenizer.apply_chat_template(
+            turn, tokenize=False, add_generation_prompt=True, strftime_now=today
+        )
     return text, tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
 
 

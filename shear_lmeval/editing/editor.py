@@ -3,9 +3,8 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shear_lmeval.editing.artifact import Artifact
 from shear_lmeval.editing.control import Control, confidence
 from shear_lmeval.editing.steps import StepRule, StepTap
 from shear_lmeval.engine import Span
@@ -14,12 +13,20 @@ from shear_lmeval.engine import Span
 class Editor(StepTap):
     """Adds `scale * alpha * direction` at each anchor. All of a pass's steps are edited at once."""
 
-    def __init__(self, artifact: Artifact, rule: StepRule, control: Control, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        layer: int,
+        probe: nn.Module,
+        direction: Tensor,
+        taus: tuple[float, float],
+        rule: StepRule,
+        control: Control,
+        scale: float = 1.0,
+    ) -> None:
         super().__init__(rule)
-        self.layers = (artifact.info.layer,)
+        self.layers = (layer,)
         self._control, self._scale = control, scale
-        self._probe, self._direction = artifact.probe, artifact.direction
-        self._taus = torch.tensor([artifact.info.tau_low, artifact.info.tau_high], dtype=torch.float32)
+        self._probe, self._direction, self._taus = probe, direction, torch.tensor(taus, dtype=torch.float32)
         self._inputs: list[Tensor] = []
         self._outputs: Tensor | None = None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -46,17 +46,14 @@ class Engine:
         block_bytes = self._runner.block_bytes()
         capacity = min(int(device.free_bytes(d) * KV_SHARE) // size for d, size in block_bytes.items())
         heads = model.config.get_text_config().num_attention_heads
-        limits = Limits(min(max_rows or profile.rows, profile.rows), profile.tokens, profile.scores // heads)
+        self._limits = Limits(
+            min(max_rows or profile.rows, profile.rows), profile.tokens, profile.scores // heads
+        )
         store = Store(blocks_for(kv_tokens) if kv_tokens else capacity)
-        self._scheduler = Scheduler(store, limits, self._draft)
+        self._scheduler = Scheduler(store, self._limits, self._draft)
         self._drafter = Drafter() if draft else None
         weight_bytes = sum(p.nbytes for p in model.parameters())
         self._read_cost = profile.read_cost * block_bytes.total() / BLOCK / weight_bytes  # per cached token
-
-    @property
-    def kv_tokens(self) -> int:
-        """How many tokens the KV store may hold."""
-        return self._scheduler.store.capacity * BLOCK
 
     @property
     def busy(self) -> bool:
@@ -90,7 +87,7 @@ class Engine:
             with self._runner.attached(tap):
                 yield
         finally:
-            scheduler.reset(scheduler.store.capacity)
+            scheduler.reset(scheduler.most_blocks, self._limits)
             scheduler.waiting.clear()
 
     def step(self) -> list[Job]:
@@ -173,14 +170,12 @@ class Engine:
         return self._drafter.propose(job, limit, max(break_even, 0.1))
 
     def _shrink(self) -> None:
-        """The device ran out of memory mid-pass: evict everything, and go on with less."""
+        """The device ran out of memory mid-pass: evict everything, and go on with a quarter less."""
         scheduler = self._scheduler
-        limits = scheduler.limits
-        if limits.rows == limits.tokens // 2 == 1:
+        if scheduler.limits == Limits(1, 2, scheduler.limits.reads):
             raise ShearError("there is not enough memory to run even one sequence")
-        limits.rows = max(1, min(limits.rows, len(scheduler.running)) * 3 // 4)
-        limits.tokens, limits.reads = max(2, limits.tokens // 2), max(2, limits.reads // 2)
-        longest = max(blocks_for(len(job.tokens) + job.request.max_tokens) for job in scheduler.running)
         self.counts.evictions += len(scheduler.running)
-        smaller = max(longest, len(scheduler.store.slots) * 4 // 5)
-        scheduler.reset(min(scheduler.store.capacity, smaller))
+        rows, tokens, reads = (limit * 3 // 4 for limit in astuple(scheduler.limits))
+        scheduler.reset(
+            scheduler.store.capacity * 3 // 4, Limits(max(rows, 1), max(tokens, 2), max(reads, 2))
+        )

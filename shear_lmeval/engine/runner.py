@@ -70,7 +70,8 @@ class Runner:
                 input_ids=tokens,
                 position_ids=positions,
                 use_cache=False,
-                logits_to_keep=self._tensor(wanted) if wanted else 1,
+                # Not a tensor: accelerate would move that to the first device, and it indexes on the last.
+                logits_to_keep=np.array(wanted) if wanted else 1,
                 batch=batch,
             ).logits[0]
         return self._choose(spans, logits.to(self.device)) if wanted else ([], [])

@@ -13,7 +13,7 @@ from shear_lmeval.errors import ShearError
 ADMIT_BELOW = 0.8  # of the store: the rest is room for running jobs to grow
 
 
-@dataclass
+@dataclass(frozen=True)
 class Limits:
     rows: int
     tokens: int  # per pass
@@ -23,6 +23,7 @@ class Limits:
 class Scheduler:
     def __init__(self, store: Store, limits: Limits, draft: Callable[[Job, int], list[int]]) -> None:
         self.store, self.limits, self._draft = store, limits, draft
+        self.most_blocks = store.capacity
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
         self.kept: list[Job] = []  # finished, and holding blocks for their forks
@@ -68,11 +69,11 @@ class Scheduler:
         if not job.finish:
             self.waiting.appendleft(job)
 
-    def reset(self, capacity: int) -> None:
+    def reset(self, capacity: int, limits: Limits) -> None:
         """Evicts every job and gives the store's memory back."""
         for job in reversed(self.kept + self.running):
             self.evict(job)
-        self.store = Store(capacity)
+        self.store, self.limits = Store(capacity), limits
 
     def _span(self, job: Job) -> Span:
         room = max(1, min(self._tokens, self._reads // len(job.tokens)))
@@ -92,7 +93,7 @@ class Scheduler:
         job = span.job
         while blocks_for(span.end) - len(job.blocks) > self.store.free:
             if len(self.running) == 1:
-                self._evict_kept(job)
+                self._make_room(job)
             else:
                 self.evict(youngest := self.running[-1])
                 if youngest is job:
@@ -111,7 +112,7 @@ class Scheduler:
             needed = blocks_for(len(job.tokens)) - shared // BLOCK
             if self.running or needed <= self.store.free:
                 break
-            self._evict_kept(job)
+            self._make_room(job)
         # Kept blocks do not grow, and only running their forks can free them.
         kept = min(self.store.used, sum(len(j.blocks) for j in self.kept))
         if self.running and self.store.used + needed >= kept + ADMIT_BELOW * (self.store.capacity - kept):
@@ -137,10 +138,14 @@ class Scheduler:
         ours, theirs = job.tokens[:limit], donor.tokens[:limit]
         return donor, limit if ours == theirs else int(np.argmax(np.array(ours) != np.array(theirs)))
 
-    def _evict_kept(self, job: Job) -> None:
-        if not self.kept:
+    def _make_room(self, job: Job) -> None:
+        """For a job that runs alone."""
+        if self.kept:
+            self.evict(min(self.kept, key=lambda kept: kept is job.request.parent))
+        elif self.store.capacity < self.most_blocks:
+            self.store.capacity += 1
+        else:
             raise ShearError(f"there is not enough memory for one sequence of {len(job.tokens)} tokens")
-        self.evict(min(self.kept, key=lambda kept: kept is job.request.parent))
 
     def _drop(self, job: Job) -> None:
         self.store.release(job.blocks)

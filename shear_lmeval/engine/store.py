@@ -21,7 +21,7 @@ class Store:
         self.used = 0
         self.slots = np.empty(0, np.int64)
         self.copies: dict[int, int] = {}  # token cells (block * BLOCK + offset) to fill in the next pass
-        # By layer: keys as [slots, heads, head width, BLOCK], and values as [slots, heads, BLOCK, head width].
+        # By layer: keys as [slots, heads, width, BLOCK], and values as [slots, heads, BLOCK, width].
         self.pools: dict[int, list[Tensor]] = {}
         self._holders = np.empty(0, np.int64)
         self._free: list[tuple[int, int]] = []  # (slot, block): the lowest slot is taken first

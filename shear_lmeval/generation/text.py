@@ -35,8 +35,9 @@ class Codec:
         """Without special tokens, except those that mark the thinking."""
         return self.tokenizer.decode([token for token in tokens if token not in self._hidden])
 
-    def shows(self, token: int) -> bool:
-        return token not in self._hidden
+    def piece(self, token: int) -> str:
+        """What one token adds to a text. Part of a character shows as U+FFFD."""
+        return self.texts[token] if token < len(self.texts) and token not in self._hidden else ""
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Stops:
     def cut(self, text: str, finished: bool = False) -> int | None:
         """Where the first stop string after the thinking begins."""
         answer = after_thinking(text, self.prompt, self.codec.think_end)
-        unmarked = answer == text and not self.prompt.rstrip().endswith(self.codec.think_end)
+        unmarked = answer == text and self.codec.think_end not in self.prompt
         self._thinking = answer is None or (unmarked and self.codec.always_thinks and not finished)
         if answer is None or self._thinking:
             return None
@@ -62,7 +63,7 @@ class Stops:
     def __call__(self, tokens: list[int]) -> bool:
         """The engine's check after each token. It decodes the whole response only on a likely hit."""
         wanted = list(self.codec.markers) if self._thinking else self.strings
-        last = self.codec.texts[tokens[-1]] if tokens[-1] < len(self.codec.texts) else ""
+        last = self.codec.piece(tokens[-1])
         if "\ufffd" not in last and not any(text[-1] in last for text in wanted):
             return False
         span = max(len(text.encode()) for text in wanted) + 2

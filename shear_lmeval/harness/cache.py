@@ -1,6 +1,7 @@
 """`--use_cache`, keyed on everything that can change a result."""
 
 from collections.abc import Iterable
+from importlib.metadata import version
 from typing import Any
 
 import pydantic
@@ -10,8 +11,13 @@ from pydantic_core import to_json
 from sqlitedict import SqliteDict
 
 from shear_lmeval.editing.identity import checkpoint_version, weight_sample
+from shear_lmeval.generation.question import digest
 
-HARMLESS = ("batch_size", "max_batch_size", "device", "token", "cache_dir")  # to results, beyond rounding
+# These change nothing but rounding, and are what people adjust before they go on with a failed run.
+HARMLESS = {
+    *("batch_size", "max_batch_size", "draft", "kv_tokens", "token", "cache_dir", "device", "device_map"),
+    *("parallelize", "max_memory", "max_memory_per_gpu", "max_cpu_memory", "offload_folder"),
+}
 
 
 class Cache:
@@ -38,12 +44,13 @@ class Cache:
         self._table[self._fingerprint + key] = result
 
 
-def model_fingerprint(lm: HFLM, arguments: dict[str, Any]) -> list[Any]:
+def fingerprint(lm: HFLM, arguments: dict[str, Any], method: dict[str, Any]) -> str:
     versions: list[Any]
     if isinstance(lm.pretrained, str):
         names = filter(None, (lm.pretrained, lm.peft, lm.delta))
         versions = [checkpoint_version(name, lm.revision, arguments.get("subfolder")) for name in names]
     else:  # a model in memory may have been changed anywhere
         versions = [weight.sum(dtype=torch.float64).item() for weight in lm.model.parameters()]
-    given = {name: value for name, value in arguments.items() if name not in HARMLESS}
-    return [versions, weight_sample(lm.model), lm.model.dtype, lm.model.config.to_dict(), given]
+    given = {name: value for name, value in (arguments | method["settings"]).items() if name not in HARMLESS}
+    model = [versions, weight_sample(lm.model), lm.model.dtype, lm.model.config.to_dict()]
+    return digest(version("shear-lmeval"), model, method | {"settings": given})

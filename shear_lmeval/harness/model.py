@@ -21,7 +21,7 @@ from shear_lmeval.generation.driver import drive
 from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.harness import arguments, logs
-from shear_lmeval.harness.cache import Cache, model_fingerprint
+from shear_lmeval.harness.cache import Cache, fingerprint
 from shear_lmeval.harness.tasks.backend import running_tasks
 from shear_lmeval.method import Method, edit_scale
 from shear_lmeval.response import Record, Response
@@ -55,12 +55,12 @@ class ShearLM(HFLM):
             artifact.check_weights(self._name, self.model)
         marker = self.think_end_token
         marker = self.tokenizer.decode([marker]) if isinstance(marker, int) else marker
-        marker = marker or (artifact and artifact.info.think_end) or None
+        marker = marker or (self._artifact and self._artifact.info.think_end) or None
         self.codec = Codec(self.tokenizer, self.model, marker, always_thinks=self.think_end_token is not None)
         self.method = Method(settings, artifact, self.codec)
-        self._seed = torch.initial_seed()
         self._cache: Cache | None = None
         self._totals: Counter[str] = Counter()
+        self._totals_of: dict[str, Any] = {}  # the tasks of the evaluation that they count
         logs.log_records_with_samples()
 
     @classmethod
@@ -99,9 +99,8 @@ class ShearLM(HFLM):
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         if cache_hook.dbdict is not None:
-            model = model_fingerprint(self, self._hf_arguments)
             self._cache = Cache(
-                cache_hook.dbdict, digest(version("shear-lmeval"), model, self.method.describe())
+                cache_hook.dbdict, fingerprint(self, self._hf_arguments, self.method.describe())
             )
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -148,7 +147,7 @@ class ShearLM(HFLM):
         return [scores[key][:2] for key in keys]
 
     def get_model_info(self) -> dict[str, Any]:
-        ours = {"version": version("shear-lmeval"), "pretrained": self._name, "seed": self._seed}
+        ours = {"version": version("shear-lmeval"), "pretrained": self._name, "seed": torch.initial_seed()}
         totals = logs.summary(self._totals, voted=self.settings.vote == "vote")
         return super().get_model_info() | {"shear": ours | self.method.describe() | totals}
 
@@ -167,7 +166,7 @@ class ShearLM(HFLM):
             decoding = validated(lambda **kw: Decoding(**normalize_gen_kwargs(kw, self.max_gen_toks)), given)
             prompt = questions[-1].prompt if again else self.tok_encode(text) or [self.prefix_token_id]
             until = [stop for stop in decoding.until if stop]
-            seed = (self._seed, samples[request.task_name, text])
+            seed = (torch.initial_seed(), samples[request.task_name, text])
             samples[request.task_name, text] += 1
             questions.append(
                 Question(
@@ -194,6 +193,8 @@ class ShearLM(HFLM):
         everyone: Counter[str] = Counter()
         for theirs in self.gather_object(totals) or []:
             everyone.update(theirs)
+        if (tasks := running_tasks()) and tasks is not self._totals_of:
+            self._totals, self._totals_of = Counter(), tasks
         self._totals.update(everyone)
         return everyone
 

@@ -85,10 +85,14 @@ def vote(question: Question, settings: Settings) -> Procedure:
     ends = subthought_ends(trace.text, pattern, question.codec.markers)
     cuts, response = spread(ends, settings.max_forks), job.response
     sampled = settings.completions == "sampled"
-    lengths = token_cuts(question, response, cuts) if sampled else []
+    lengths = token_cuts(question.codec, response, cuts) if sampled else []
 
     def prefix(place: int) -> list[int]:
-        return response[: lengths[place]] if sampled else tokenised_again(question, trace.text[: cuts[place]])
+        return (
+            response[: lengths[place]]
+            if sampled
+            else tokenised_again(question, response, trace.text[: cuts[place]])
+        )
 
     def repeats_trace(place: int) -> bool:
         if sampled or trace.cut_off or question.sampling.temperature:

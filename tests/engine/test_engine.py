@@ -148,6 +148,21 @@ def test_goes_on_when_the_device_runs_out_of_memory():
     assert calls["failed"] >= 2
 
 
+def test_running_out_of_memory_early_leaves_room_for_a_long_sequence():
+    model, failures = tiny.model(), [torch.OutOfMemoryError] * 3
+    engine = Engine(model, kv_tokens=10 * BLOCK)
+
+    def fail(*_):
+        if failures:
+            raise failures.pop()
+
+    model.model.layers[1].register_forward_pre_hook(fail)
+    assert [job.finish for job in engine.complete([Request([3], 5), Request([4] * 600, 5)])] == ["length"] * 2
+    failures += [torch.OutOfMemoryError] * 99
+    with pytest.raises(ShearError, match="even one sequence"):
+        engine.complete([Request([3], 5)])
+
+
 def test_feeds_no_padding_and_replaces_finished_rows_at_once(llama):
     engine = Engine(llama, max_rows=2, draft=False)
     engine.complete([Request([3], 30), Request([4, 4], 10), Request([5], 10), Request([6], 10)])

@@ -52,6 +52,7 @@ def test_a_named_marker_means_that_the_model_thinks_from_the_start(codec):
     thinker = Codec(codec.tokenizer, tiny.model(), "</think>", always_thinks=True)
     assert respond(thinker, "Q:", "a\n\nb</think>c\n\nd", ["\n\n"]) == ("a\n\nb</think>c", "stop")
     assert respond(thinker, "Q:", "a\n\nb", ["\n\n"]) == ("a", "eos")
+    assert respond(thinker, "<think></think> It is", " 4\n\nb", ["\n\n"]) == (" 4", "stop")
 
 
 def test_a_special_token_stops_by_its_id(codec):

@@ -12,6 +12,7 @@ from shear_lmeval.errors import ShearError
 from shear_lmeval.harness import arguments
 from shear_lmeval.harness.model import ShearLM
 from tests import reference, tiny
+from tests.tasks.scripted import run, verdicts
 from tests.tiny import asks
 
 SAMPLED = {"do_sample": True, "temperature": 2.0, "top_p": 0.95}
@@ -65,6 +66,30 @@ def test_a_samples_draws_depend_on_the_seed_prompt_and_index_alone(shear):
     assert not set(draw(2)) & set(samples)
 
 
+def test_a_model_that_is_evaluated_again_follows_the_new_seed(shear):
+    lm, settings = shear(), SAMPLED | {"max_gen_toks": 12}
+    first, second = (run(lm, "shear_demo", limit=2, gen_kwargs=settings, torch_random_seed=s) for s in (1, 2))
+    assert first["samples"]["shear_demo"][0]["resps"] != second["samples"]["shear_demo"][0]["resps"]
+    assert [(r["config"]["shear"]["seed"], r["config"]["shear"]["tokens"]) for r in (first, second)] == [
+        (1, 24),
+        (2, 24),
+    ]
+
+
+def test_the_artifacts_marker_reaches_the_grader(shear, talker_folder, monkeypatch):
+    tiny.artifact(talker_folder, think_end="</reason>").save(built_folder(talker_folder))
+    lm = shear()
+    monkeypatch.setattr(lm.codec, "decode", lambda _: r"<reason>It could be \boxed{84}. Checking")
+    [[verdict]] = verdicts(run(lm, "shear_demo", limit=1, gen_kwargs={"max_gen_toks": 2}), "shear_demo")
+    assert verdict["answer"] is None
+
+
+def test_parallelize(shear):
+    assert shear(parallelize=True, max_cpu_memory="1GiB").generate_until(asks()) == shear().generate_until(
+        asks()
+    )
+
+
 def test_the_default_batch_size_is_not_serial(shear):
     lm = shear(batch_size=1, device="cuda:0")
     lm.generate_until(asks())
@@ -103,7 +128,7 @@ def test_use_cache_serves_only_its_own_settings(shear, talker_folder, tmp_path):
     assert cached(shear(beta=5), asks()) == shear(beta=5).generate_until(asks()) != strong
     assert cached(HFLM(talker_folder, device="cpu"), asks()) == hf
 
-    again = shear(beta=20)
+    again = shear(beta=20, draft=False, kv_tokens=999, max_batch_size=2)
     assert [r.record for r in cached(again, asks())] == [r.record for r in strong]
     assert again.engine.counts.passes == 0
     assert again.get_model_info()["shear"]["samples_from_cache"] == 3

@@ -3,7 +3,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from shear_lmeval.generation.question import Question
 from shear_lmeval.generation.text import Codec
@@ -62,7 +62,7 @@ def test_a_fixed_number_is_spread_evenly():
 def test_sampled_forks_start_at_the_markers_token(question):
     tokenizer, text = question.codec.tokenizer, "所以 x = 4. Wait, 🙂.\nSo 5."
     tokens = tokenizer.encode("<|im_start|>" + text)
-    counts = token_cuts(question, tokens, subthought_ends(text, PAPER, thinking_markers(None)))
+    counts = token_cuts(question.codec, tokens, subthought_ends(text, PAPER, thinking_markers(None)))
     assert [question.codec.decode(tokens[:n]) for n in counts] == [
         "所以 x = 4.",
         "所以 x = 4. Wait, 🙂.\n",
@@ -72,8 +72,41 @@ def test_sampled_forks_start_at_the_markers_token(question):
 
 def test_greedy_forks_tokenise_the_cut_text_again(question):
     tokenizer = question.codec.tokenizer
-    assert [tokenizer.decode(t) for t in tokenised_again(question, "It is. ")] == ["It", " is", ".", " "]
-    assert tokenizer.decode(tokenised_again(question, "\n\nIt")) == "\n\nIt"
+    assert [tokenizer.decode(t) for t in tokenised_again(question, [100], "It is. ")] == [
+        "It",
+        " is",
+        ".",
+        " ",
+    ]
+    assert tokenizer.decode(tokenised_again(question, [100], "\n\nIt")) == "\n\nIt"
+
+
+def test_sentencepiece_with_a_broken_character():
+    words = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "▁",
+        "a",
+        "▁a",
+        "S",
+        "o",
+        "So",
+        "▁So",
+        "<0x0A>",
+        "<0xE2>",
+        "<0x88>",
+        "<0x9A>",
+    ]
+    merges = [("▁", "a"), ("S", "o"), ("▁", "So")]
+    codec = Codec(LlamaTokenizer({word: i for i, word in enumerate(words)}, merges), tiny.model())
+    tokens = [
+        words.index(w)
+        for w in ("▁a", "<0xE2>", "<0x88>", "<0x9A>", "So", "▁a", "<0x0A>", "<0xE2>", "<0x88>", "▁So")
+    ]
+    text = codec.decode(tokens)
+    assert token_cuts(codec, tokens, subthought_ends(text, PAPER, codec.markers)) == [4, 9, 10]
+    assert tokenised_again(Question(codec, "a", [5], 9, 99), tokens, "a√") == tokens[:4]
 
 
 def test_real_traces_join_back_exactly(shared_data, question):
@@ -93,7 +126,9 @@ def test_real_traces_join_back_exactly(shared_data, question):
                 question.codec.tokenizer.encode(text),
                 subthought_ends(text, PAPER, question.codec.markers),
             )
-            for end, count in spread(list(zip(ends, token_cuts(question, tokens, ends), strict=True)), 5):
+            for end, count in spread(
+                list(zip(ends, token_cuts(question.codec, tokens, ends), strict=True)), 5
+            ):
                 prefix = question.codec.decode(tokens[:count])
                 assert text[:end].startswith(prefix)
                 assert end == len(text) or len(question.codec.decode(tokens[: count + 1])) > end

@@ -70,7 +70,7 @@ class Backend:
         self.hides_think_end = marker is not None or "</think>" in self._dropped_tokens()
         if isinstance(marker, int):
             marker = self.tokenizer.decode([marker]) if self.tokenizer is not None else None
-        self.think_end: str | None = marker
+        self.think_end: str | None = lm.codec.think_end if hasattr(lm, "codec") else marker
 
     def _dropped_tokens(self) -> list[str]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {}) if self.stock else {}
