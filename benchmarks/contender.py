@@ -7,54 +7,77 @@ import json
 import resource
 import sys
 import time
+from itertools import repeat
 from pathlib import Path
 
 
-def harness_model(work, back_end):
-    """A function from prompts and settings to texts, through lm-eval's interface."""
-    import torch
-    from lm_eval.api.instance import Instance
-    from lm_eval.api.registry import get_model
+class Harness:
+    """`shear` or `hf`, through lm-eval's interface."""
 
-    torch.manual_seed(1234)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    lm = get_model(back_end["model"])(work["model"], dtype="bfloat16", device=device, **back_end["arguments"])
+    def __init__(self, work, back_end):
+        import torch
+        from lm_eval.api.registry import get_model
 
-    def generate(prompts, sampling, budget, repeats=1):
-        settings = {"until": [], "max_gen_toks": budget, "do_sample": bool(sampling)}
-        settings |= sampling | {"top_k": 0} if sampling else {}
-        requests = [Instance("generate_until", {}, (prompt, settings), 0) for prompt in prompts]
-        return lm.generate_until([request for request in requests for _ in range(repeats)], disable_tqdm=True)
+        torch.manual_seed(1234)
+        arguments = {"dtype": "bfloat16", "device": "cuda" if torch.cuda.is_available() else "cpu"}
+        arguments |= {"artifact": work["artifact"]} if back_end["model"] == "shear" else {}
+        self.lm = get_model(back_end["model"])(work["model"], **arguments, **back_end["arguments"])
 
-    return generate, lm
-
-
-def vllm_model(work, back_end):
-    from vllm import LLM, SamplingParams
-
-    llm = LLM(work["model"], dtype="bfloat16", max_model_len=2048, seed=1234, **back_end["arguments"])
-
-    def generate(prompts, sampling, budget, repeats=1):
-        params = SamplingParams(n=repeats, max_tokens=budget, **{"temperature": 0} | sampling)
-        return [
-            one.text for result in llm.generate(prompts, params, use_tqdm=False) for one in result.outputs
+    def generate(self, prompts, sampling, budgets, repeats=1):
+        """Returns the texts and their total of tokens."""
+        settings = {"until": [], "do_sample": bool(sampling)} | (sampling | {"top_k": 0} if sampling else {})
+        arguments = [
+            (prompt, settings | {"max_gen_toks": n}) for prompt, n in zip(prompts, budgets, strict=False)
         ]
+        texts = self._ask("generate_until", [one for one in arguments for _ in range(repeats)])
+        if not hasattr(texts[0], "record"):
+            return texts, sum(len(self.lm.tok_encode(text, add_special_tokens=False)) for text in texts)
+        return texts, sum(t.record.vote.total_tokens if t.record.vote else t.record.tokens for t in texts)
 
-    return generate, None
+    def score(self, pairs):
+        self._ask("loglikelihood", pairs)
+
+    def _ask(self, kind, arguments):
+        from lm_eval.api.instance import Instance
+
+        return getattr(self.lm, kind)([Instance(kind, {}, one, 0) for one in arguments], disable_tqdm=True)
+
+
+class Vllm:
+    def __init__(self, work, back_end):
+        from vllm import LLM, SamplingParams
+
+        self._params = SamplingParams
+        self._llm = LLM(
+            work["model"], dtype="bfloat16", max_model_len=work["context"], **back_end["arguments"]
+        )
+
+    def generate(self, prompts, sampling, budgets, repeats=1):
+        settings = {"temperature": 0, "n": repeats} | sampling
+        params = [self._params(max_tokens=n, **settings) for _, n in zip(prompts, budgets, strict=False)]
+        outputs = [
+            one for done in self._llm.generate(prompts, params, use_tqdm=False) for one in done.outputs
+        ]
+        return [one.text for one in outputs], sum(len(one.token_ids) for one in outputs)
+
+    def score(self, pairs):
+        """As lm-eval's `vllm` model does it."""
+        params = self._params(temperature=0, max_tokens=1, prompt_logprobs=1, detokenize=False)
+        self._llm.generate([context + rest for context, rest in pairs], params, use_tqdm=False)
 
 
 def papers_vote(generate, work):
-    """One sampled request for every prefix of every trace. Returns all the text generated."""
+    """One sampled request for every prefix of every trace. Returns the tokens generated."""
     sys.path.append(str(Path(__file__).parents[1]))
     from shear_lmeval.voting.cuts import PARAGRAPH, subthought_ends
 
-    traces = generate(work["prompts"], {}, work["budget"])
+    traces, tokens = generate(work["prompts"], {}, repeat(work["budget"]))
     prefixes = [
         prompt + trace[:end].rstrip(" ")
         for prompt, trace in zip(work["prompts"], traces, strict=True)
         for end in subthought_ends(trace, PARAGRAPH, {"</think>": "<think>"})
     ]
-    return traces + generate(prefixes, {"temperature": 1.0, "top_p": 0.95}, work["budget"])
+    return tokens + generate(prefixes, {"temperature": 1.0, "top_p": 0.95}, repeat(work["budget"]))[1]
 
 
 def time_the_edit(tap):
@@ -76,27 +99,26 @@ def time_the_edit(tap):
 
 
 def main(work, back_end):
-    from transformers import AutoTokenizer
-
-    generate, lm = (vllm_model if back_end["model"] == "vllm" else harness_model)(work, back_end)
-    generate(["Warm up."], {}, 4)
+    runner = (Vllm if back_end["model"] == "vllm" else Harness)(work, back_end)
+    runner.generate(["Warm up."], {}, [4])
     ours = back_end["model"] == "shear"
-    editing = time_the_edit(lm.method.tap) if ours and lm.method.tap else []
+    editing = time_the_edit(runner.lm.method.tap) if ours and runner.lm.method.tap else []
     start = time.perf_counter()
-    if work["vote"] and not ours:
-        texts = papers_vote(generate, work)
+    if work["choices"]:
+        pairs = [(prompt, f" It is {n}.") for prompt in work["prompts"] for n in range(work["choices"])]
+        runner.score(pairs)
+        tokens = work["scored_tokens"]
+    elif work["vote"] and not ours:
+        tokens = papers_vote(runner.generate, work)
     else:
-        texts = generate(work["prompts"], work["sampling"], work["budget"], work["repeats"])
-    result = {"seconds": time.perf_counter() - start, "editing": sum(editing)}
+        budgets = work["budget"] if work["long"] else repeat(work["budget"])
+        texts, tokens = runner.generate(work["prompts"], work["sampling"], budgets, work["repeats"])
+    result = {"seconds": time.perf_counter() - start, "tokens": tokens, "editing": sum(editing)}
 
     if work["vote"] and ours:
         from shear_lmeval.grading import extract_answer
 
-        result["tokens"] = sum(text.record.vote.total_tokens for text in texts)
         result["answers"] = [extract_answer(text, cut_off=text.record.cut_off) for text in texts]
-    else:  # counted alike for every back end
-        tokenizer = AutoTokenizer.from_pretrained(work["model"])
-        result["tokens"] = sum(map(len, tokenizer(list(texts), add_special_tokens=False)["input_ids"]))
     return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
 
 

@@ -1,5 +1,6 @@
 """Times `--model shear` and its peers in turn, on GSM8K test problems with the papers' prompt."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -9,12 +10,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Config, Qwen2ForCausalLM
 
 from shear_lmeval.data.benchmarks import gsm8k
 from shear_lmeval.data.problems import user_turn
+from shear_lmeval.editing.artifact import Artifact, Info
+from shear_lmeval.editing.control import make_probe
 from shear_lmeval.grading import math_equal
+from shear_lmeval.voting.cuts import spread
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 
@@ -27,6 +32,8 @@ class Workload:
     sampling: dict = field(default_factory=dict)
     repeats: int = 1
     vote: bool = False
+    choices: int = 0  # scores so many continuations of each five-shot prompt, instead of generating
+    long: bool = False  # a small random model, for as many tokens as real traces have
 
 
 WORKLOADS = {
@@ -38,6 +45,8 @@ WORKLOADS = {
     "sampled-30": Workload(100, 30, sampling=SAMPLED),
     "sampled-500": Workload(100, 500, sampling=SAMPLED),
     "repeats-4x16": Workload(100, 4, sampling=SAMPLED, repeats=16),
+    "long-8": Workload(100, 8, sampling={"temperature": 1.0}, long=True),
+    "loglikelihood-30": Workload(100, 30, choices=4),
     "vote-8": Workload(100, 8, budget=384, vote=True),
     "vote-40": Workload(100, 40, budget=384, vote=True),
 }
@@ -69,6 +78,51 @@ def back_end(name, vote):
     }
 
 
+def random_model(tokenizer, folder):
+    """Qwen2's head shape and grouping at a fraction of its size, with an artifact of random weights."""
+    torch.manual_seed(0)
+    shape = {
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 4,
+        "vocab_size": len(tokenizer),
+    }
+    config = Qwen2Config(**shape, num_attention_heads=6, num_key_value_heads=1, max_position_embeddings=16384)
+    model = Qwen2ForCausalLM(config).bfloat16()
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    info = Info(
+        format=1, model=str(folder / "model"), layer=2, anchor="first_token", tau_low=0.9, tau_high=0.9
+    )
+    Artifact(info, torch.nn.functional.normalize(torch.randn(768), dim=0), make_probe(768)).save(
+        folder / "artifact"
+    )
+    return {"model": str(folder / "model"), "artifact": str(folder / "artifact"), "context": 16384}
+
+
+def real_lengths(tokenizer, traces, count):
+    """Evenly spaced quantiles of the lengths of real AIME traces, among those up to 12,000 tokens."""
+    with gzip.open(traces / "aime25.jsonl.gz") as file:
+        lengths = sorted(len(tokenizer.encode(json.loads(line)["response"])) for line in file)
+    return spread([length for length in lengths if length <= 12000], count)
+
+
+def prepare(spec, model, traces, folder):
+    tokenizer, everything = AutoTokenizer.from_pretrained(model), gsm8k()
+    problems = everything[spec.first :][: spec.problems]
+    turns = [[{"role": "user", "content": user_turn(p.problem)}] for p in problems]
+    prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    work = asdict(spec) | {"model": model, "prompts": prompts, "artifact": None, "context": 2048}
+    if spec.choices:
+        shots = [everything[-5 * i - 5 :][:5] for i in range(len(problems))]
+        asked = ["".join(f"Q: {s.problem}\nA: {s.answer}\n\n" for s in five) for five in shots]
+        work["prompts"] = [f"{before}Q: {p.problem}\nA:" for before, p in zip(asked, problems, strict=True)]
+        work["scored_tokens"] = spec.choices * sum(map(len, tokenizer(work["prompts"])["input_ids"]))
+    if spec.long:
+        work |= random_model(tokenizer, folder) | {"budget": real_lengths(tokenizer, traces, spec.problems)}
+    return work
+
+
 def measure(work, contender, python):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "work.json")
@@ -86,8 +140,11 @@ def main(
     on: Annotated[str, typer.Option(help=back_end.__doc__ + " The first is the baseline.")] = "shear,hf-32",
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     vllm_python: Annotated[str, typer.Option(help="A Python that has vLLM.")] = sys.executable,
+    traces: Annotated[Path, typer.Option(help="Real traces, for their lengths.")] = Path(
+        "../shared/data/traces"
+    ),
 ):
-    tokenizer, problems = AutoTokenizer.from_pretrained(model), gsm8k()
+    scratch = tempfile.TemporaryDirectory()
     print(f"{model}, bfloat16, {os.cpu_count()} cores. Loading is not timed.\n")
     print(
         "| Workload | Back end | Tokens | Seconds | Tokens/s | Baseline's lead | Peak GB | Note |\n"
@@ -96,12 +153,7 @@ def main(
     )
     for name in workloads:
         spec = WORKLOADS[name]
-        turns = [
-            [{"role": "user", "content": user_turn(p.problem)}]
-            for p in problems[spec.first :][: spec.problems]
-        ]
-        prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        work, baseline = asdict(spec) | {"model": model, "prompts": prompts}, None
+        work, baseline = prepare(spec, model, traces, Path(scratch.name)), None
         for contender in on.split(","):
             python = vllm_python if contender.startswith("vllm") else sys.executable
             result = measure(work, back_end(contender, spec.vote), python)

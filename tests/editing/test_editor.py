@@ -2,8 +2,6 @@ import pytest
 import torch
 
 from shear_lmeval.editing.control import Control
-from shear_lmeval.editing.editor import Editor
-from shear_lmeval.editing.steps import StepRule
 from shear_lmeval.engine import Engine, Request, Sampling
 from shear_lmeval.engine.architectures import SUPPORTED
 from tests import reference, tiny
@@ -16,9 +14,7 @@ def spell(tokens):
 
 
 def editor(artifact, think_end="<never>", **constants):
-    return Editor(
-        artifact, StepRule(tiny.TEXTS, think_end, artifact.info.anchor), Control(**STRONG | constants)
-    )
+    return artifact.editor(tiny.TEXTS, think_end, Control(**STRONG | constants))
 
 
 def assert_matches(job, expected):

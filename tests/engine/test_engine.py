@@ -212,3 +212,19 @@ def test_large_attention_scores_are_not_rounded_to_bfloat16():
     rounded = model(torch.tensor([prompt + given])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
     error = abs(rounded[range(len(given)), given].sum().item() - exact.logprob)
     assert abs(halved.logprob - exact.logprob) < error / 4
+
+
+def test_300_forks_of_a_16000_token_trace_store_it_once():
+    model = tiny.model(max_position_embeddings=17000, num_hidden_layers=1)
+    engine, trace = Engine(model, draft=False), (tiny.prompts(1)[0] * 16000)[:16000]
+    with engine.session():
+        parent = engine.submit(Request([3], 1, trace, keep=True))
+        while engine.busy:
+            engine.step()
+        forks = [engine.submit(Request([3], 3, trace[:cut], parent=parent)) for cut in range(16000, 100, -53)]
+        while engine.busy:
+            engine.step()
+    assert [fork.generated for fork in forks] == [3] * 300
+    assert engine.counts.fed == 16001 + 300 * 3
+    assert engine.counts.peak_blocks <= 251 + 2 * 128  # the trace, and the tail of each running fork
+    assert forks[-20].response[-3:] == generate(model, [3, *forks[-20].request.given], 3)

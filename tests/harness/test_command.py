@@ -3,10 +3,12 @@
 import json
 import os
 import site
+import socket
 import subprocess
 import sys
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -31,7 +33,7 @@ def installed(tmp_path_factory):
     def python(*arguments, **environment):
         command = [folder / "venv/bin/python", *map(str, arguments)]
         return subprocess.run(
-            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300
         )
 
     return python, packages
@@ -80,6 +82,40 @@ def test_runs_our_tasks_and_stock_ones_with_no_flag(installed, talker_folder, sh
         assert record["steps"][0].keys() == {"token", "c", "alpha", "size"}
 
 
+def test_two_processes_give_one_processs_samples(installed, talker_folder):
+    """An odd number of problems, so that the harness pads one process."""
+    tiny.artifact(talker_folder).save(built_folder(talker_folder))
+    script = f"""if True:
+        import json, sys
+        from lm_eval import simple_evaluate, tasks
+        from shear_lmeval.paths import shipped
+        manager = tasks.TaskManager(None, str(shipped("tasks")), False, {{"repeats": 2}})
+        results = simple_evaluate(model="shear", model_args={{"pretrained": {talker_folder!r}}}, limit=3,
+            tasks=["shear_demo"], gen_kwargs={{"temperature": 2.0, "max_gen_toks": 20}}, task_manager=manager)
+        if results:
+            rows = sorted((row["doc_id"], row["resps"]) for row in results["samples"]["shear_demo"])
+            totals = [results["config"]["shear"][name] for name in ("samples", "steps_edited")]
+            print(json.dumps([rows, results["results"]["shear_demo"]["no_answer,none"], totals]))
+    """
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = str(unused.getsockname()[1])
+    group = {
+        "WORLD_SIZE": "2",
+        "ACCELERATE_USE_CPU": "true",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    environments = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"] + [{}]
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda environment: installed[0]("-c", script, **environment), environments))
+    assert [run.returncode for run in runs] == [0, 0, 0], [run.stderr[-2000:] for run in runs]
+    together, alone = (json.loads(run.stdout.splitlines()[-1]) for run in (runs[0], runs[2]))
+    assert together == alone
+    assert together[2][0] == 6
+
+
 def test_a_mistake_is_one_line(installed):
     done = installed[0](
         "-m", "lm_eval", "--model", "shear", "--model_args", "beta=-1", "--tasks", "shear_demo"
@@ -90,5 +126,5 @@ def test_a_mistake_is_one_line(installed):
 
 
 def test_the_engine_and_the_edit_import_without_the_harness(installed):
-    code = "import sys, shear_lmeval.editing.editor; print({'lm_eval', 'datasets'} & sys.modules.keys())"
+    code = "import sys, shear_lmeval.editing.editor; print({'lm_eval', 'datasets', 'platformdirs'} & sys.modules.keys())"
     assert installed[0]("-c", code).stdout.strip() == "set()"
