@@ -1,11 +1,13 @@
 """Everything that differs between devices."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +31,7 @@ class Profile:
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
         return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=18)
-    return Profile(rows=1024, tokens=2048, scores=2**28, pass_cost=1024, read_cost=200, summed_rows=0)
+    return Profile(rows=1024, tokens=2048, scores=2**27, pass_cost=1024, read_cost=200, summed_rows=0)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -43,6 +45,13 @@ def free_bytes(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """On a CPU, NumPy's zeros take no memory until they are written, and come in huge pages."""
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shear_lmeval.engine.device import zeros
+
 BLOCK = 64  # tokens
 
 
@@ -36,7 +38,7 @@ class Store:
         if count <= 0:
             return blocks
         if count > len(self._free):
-            self._grow(max(self.used + count, min(self.capacity, len(self.slots) * 5 // 4 + 8)))
+            self._grow(max(self.used + count, min(self.capacity, len(self.slots) * 2 + 8)))
         new = [heapq.heappop(self._free)[1] for _ in range(count)]
         self._holders[new] = 1
         self.used += count
@@ -90,9 +92,9 @@ class Store:
         """Each tensor grows on its own, so that growth never needs the whole cache twice."""
         for i, pool in enumerate(pools):
             if len(pool) < len(self.slots):
-                pools[i] = pool.new_empty(len(self.slots), *pool.shape[1:])
+                # Masked cells still enter the products, so they must be finite.
+                pools[i] = zeros((len(self.slots), *pool.shape[1:]), pool)
                 pools[i][: len(pool)] = pool
-                pools[i][len(pool) :] = 0  # masked cells still enter the products, so they must be finite
         return pools
 
     def _grow(self, size: int) -> None:

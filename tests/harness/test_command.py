@@ -126,5 +126,6 @@ def test_a_mistake_is_one_line(installed):
 
 
 def test_the_engine_and_the_edit_import_without_the_harness(installed):
-    code = "import sys, shear_lmeval.editing.editor; print({'lm_eval', 'datasets', 'platformdirs'} & sys.modules.keys())"
+    heavy = {"lm_eval", "datasets", "platformdirs"}
+    code = f"import sys, shear_lmeval.editing.editor; print({heavy} & sys.modules.keys())"
     assert installed[0]("-c", code).stdout.strip() == "set()"
