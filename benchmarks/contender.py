@@ -114,11 +114,6 @@ def main(work, back_end):
         budgets = work["budget"] if work["long"] else repeat(work["budget"])
         texts, tokens = runner.generate(work["prompts"], work["sampling"], budgets, work["repeats"])
     result = {"seconds": time.perf_counter() - start, "tokens": tokens, "editing": sum(editing)}
-
-    if work["vote"] and ours:
-        from shear_lmeval.grading import extract_answer
-
-        result["answers"] = [extract_answer(text, cut_off=text.record.cut_off) for text in texts]
     return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
 
 

@@ -18,7 +18,6 @@ from shear_lmeval.data.benchmarks import gsm8k
 from shear_lmeval.data.problems import user_turn
 from shear_lmeval.editing.artifact import Artifact, Info
 from shear_lmeval.editing.control import make_probe
-from shear_lmeval.grading import math_equal
 from shear_lmeval.voting.cuts import spread
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.95}
@@ -48,12 +47,11 @@ WORKLOADS = {
     "long-8": Workload(100, 8, sampling={"temperature": 1.0}, long=True),
     "loglikelihood-30": Workload(100, 30, choices=4),
     "vote-8": Workload(100, 8, budget=384, vote=True),
-    "vote-40": Workload(100, 40, budget=384, vote=True),
 }
 
 
 def back_end(name, vote):
-    """`shear`, `vanilla`, `zero`, `no-draft`, `all`, `confident`, `hf-N`, `vllm` or `vllm-ngram`."""
+    """`shear`, `vanilla`, `zero`, `no-draft`, `all`, `hf-N`, `vllm` or `vllm-ngram`."""
     if name.startswith("hf-"):
         return {"model": "hf", "arguments": {"batch_size": int(name[3:])}}
     if name.startswith("vllm"):
@@ -70,7 +68,6 @@ def back_end(name, vote):
         "zero": {"beta": 0, "lam": 0},  # all the work of editing, on vanilla's tokens
         "no-draft": {"draft": False},
         "all": {"vote_stop": "all"},
-        "confident": {"vote_stop": "confident"},
     }[name]
     return {
         "model": "shear",
@@ -90,6 +87,7 @@ def random_model(tokenizer, folder):
     config = Qwen2Config(**shape, num_attention_heads=6, num_key_value_heads=1, max_position_embeddings=16384)
     model = Qwen2ForCausalLM(config).bfloat16()
     model.save_pretrained(folder / "model")
+    tokenizer.add_special_tokens({"eos_token": "<never>"})  # beyond the model's vocabulary
     tokenizer.save_pretrained(folder / "model")
     info = Info(
         format=1, model=str(folder / "model"), layer=2, anchor="first_token", tau_low=0.9, tau_high=0.9
@@ -103,7 +101,7 @@ def random_model(tokenizer, folder):
 def real_lengths(tokenizer, traces, count):
     """Evenly spaced quantiles of the lengths of real AIME traces, among those up to 12,000 tokens."""
     with gzip.open(traces / "aime25.jsonl.gz") as file:
-        lengths = sorted(len(tokenizer.encode(json.loads(line)["response"])) for line in file)
+        lengths = sorted(len(tokenizer.encode(json.loads(line)["response"], verbose=False)) for line in file)
     return spread([length for length in lengths if length <= 12000], count)
 
 
@@ -162,11 +160,6 @@ def main(
             # A vote's job is an answer, however few tokens it takes. Generation is compared by the token.
             lead = seconds / baseline["seconds"] * (1 if spec.vote else baseline["tokens"] / tokens)
             note = f"{result['editing'] / seconds:.2%} in the edit" if result["editing"] else ""
-            if "answers" in result and "answers" in baseline and result is not baseline:
-                pairs = zip(result["answers"], baseline["answers"], strict=True)
-                note = (
-                    f"{sum(a != b and not (a and b and math_equal(a, b)) for a, b in pairs)} answers differ"
-                )
             cells = [name, contender, tokens, f"{seconds:.1f}", f"{tokens / seconds:.0f}", f"{lead:.2f}x"]
             print("|", " | ".join(map(str, [*cells, f"{result['peak_gb']:.1f}", note])), "|", flush=True)
 

@@ -11,10 +11,11 @@ class Vote:
     """How a sample was chosen. The lists are in the order of the cuts, or of the independent samples."""
 
     first: "Record"  # the trace, or the first independent sample
-    total_tokens: int  # generated for this problem: the trace and every completion
+    total_tokens: int  # of the trace and of every completion that was counted
     cuts: list[int]  # where each completion leaves the trace's text
     answers: list[str | None]  # None where a completion had no answer, or was not needed
     weights: list[float | None]  # None where it was not needed
+    tokens: list[int]  # generated for each; 0 where it was free or not needed
     entropy: float | None  # in bits, when every completion ran
 
 

@@ -60,6 +60,12 @@ class Engine:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
     @property
+    def idle_rows(self) -> int:
+        """How many more jobs would hardly slow a pass."""
+        cheap = min(int(self._profile.pass_cost) // 2, self._scheduler.limits.rows)
+        return 0 if self._scheduler.waiting else max(0, cheap - len(self._scheduler.running))
+
+    @property
     def unfinished(self) -> list[Job]:
         return [job for job in (*self._scheduler.running, *self._scheduler.waiting) if not job.finish]
 

@@ -16,7 +16,7 @@ class Sampling:
     min_p: float = 0.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     prompt: Sequence[int]
     max_tokens: int = 0  # 0 scores `given` instead of generating
@@ -27,6 +27,7 @@ class Request:
     stop: Callable[[list[int]], bool] | None = None  # sees prompt and response after each new token
     parent: "Job | None" = None  # a finished, kept job that `prompt + given` begins like
     keep: bool = False  # hold the KV cache for forks until `Engine.release`
+    spare: bool = False  # may turn out not to be needed, so worth starting only in an idle row
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -19,18 +20,33 @@ def drive(
     label: str,
     quiet: bool = False,
 ) -> Iterator[tuple[Key, Result]]:
-    """Yields each procedure's result as it ends, and drops whatever jobs it leaves behind."""
+    """Yields each procedure's result as it ends, and drops whatever jobs it leaves behind.
+
+    A procedure that comes to need a spare request clears the flag and yields the request again.
+    """
     owners: dict[Job, Key] = {}
-    held: dict[Key, dict[Job, None]] = {key: {} for key in procedures}  # unfinished or kept, in order
+    held: dict[Key, dict[Request, Job]] = {key: {} for key in procedures}  # unfinished or kept
+    spares: dict[Request, Key] = {}
+
+    def start(key: Key, request: Request) -> None:
+        if request not in held[key]:
+            job = held[key][request] = engine.submit(request)
+            owners[job] = key
 
     def resume(key: Key, job: Any) -> Iterator[tuple[Key, Result]]:
         try:
-            for new in map(engine.submit, procedures[key].send(job)):
-                owners[new], held[key][new] = key, None
+            for request in procedures[key].send(job):
+                if request.spare:
+                    spares[request] = key
+                else:
+                    spares.pop(request, None)
+                    start(key, request)
         except StopIteration as end:
-            for left in held.pop(key):
+            for left in held.pop(key).values():
                 owners.pop(left, None)
                 engine.release(left)
+            for request in [request for request, owner in spares.items() if owner == key]:
+                del spares[request]
             progress.bar.update()
             yield key, end.value
 
@@ -39,12 +55,14 @@ def drive(
         for key in procedures:
             yield from resume(key, None)
         while engine.busy:
+            for request in list(islice(spares, engine.idle_rows)):
+                start(spares.pop(request), request)
             for job in engine.step():
                 progress.finished += 1
                 if job in owners:
                     key = owners.pop(job)
                     if not job.request.keep:
-                        del held[key][job]
+                        del held[key][job.request]
                     yield from resume(key, job)
             progress.refresh()
         progress.refresh(force=True)

@@ -85,6 +85,7 @@ def summary(totals: Counter[str], voted: bool) -> dict[str, Any]:
         "samples": totals["samples"],
         "samples_from_cache": totals["cached"],
         "tokens": totals["tokens"],
+        "tokens_computed": totals["computed"],
         "ended": {name.removeprefix("ended_"): n for name, n in totals.items() if name.startswith("ended_")},
         "budgets_shrunk": totals["shrunk"],
         "steps": totals["steps"],

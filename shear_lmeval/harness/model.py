@@ -182,10 +182,12 @@ class ShearLM(HFLM):
         results = self._cache.load(work, kind) if self._cache else {}
         totals = Counter(cached=len(results))
         if todo := {key: procedure for key, procedure in work.items() if key not in results}:
+            totals["computed"] -= self.engine.counts.kept
             for key, result in drive(self.engine, self.method.tap, todo, label, quiet or self.rank != 0):
                 results[key] = result
                 if self._cache:
                     self._cache.save(key, result)
+            totals["computed"] += self.engine.counts.kept
         return results, totals
 
     def _add_totals(self, totals: Counter[str]) -> Counter[str]:

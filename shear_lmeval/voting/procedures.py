@@ -14,6 +14,7 @@ from shear_lmeval.voting.cuts import PARAGRAPH, marker_pattern, spread, subthoug
 from shear_lmeval.voting.prefixes import token_cuts, tokenised_again
 from shear_lmeval.voting.tally import Ballot, Tally
 
+SPARE = 16  # without them, a close vote would run its last completions one after another
 IN_FLIGHT = 128  # completions of one problem that wait or run at once; each holds a copy of its token ids
 
 
@@ -25,26 +26,35 @@ class Poll:
         self.tally = Tally(order, settings.vote_stop, settings.vote_error)
         self.ballots: dict[int, Ballot] = {}
         self.records: dict[int, Record] = {}
-        self.tokens = 0
+        self.tokens: dict[int, int] = {}
 
     def gather(
         self, completion: Callable[[int], Request | Record | None]
     ) -> Generator[list[Request], Job, None]:
-        """Starts only completions that the tally is sure to count, so no token is spent in vain."""
-        started, places = 0, dict[int, int]()
-        while not self.tally.done:
+        """Asks for the completions that the tally is sure to count, and offers the next few as spare."""
+        tally, made, out = self.tally, 0, dict[Request, int]()  # by position in the tally's order
+        while True:
             requests = []
-            while started < self.tally.needed and len(places) < IN_FLIGHT:
-                place, started = self.tally.order[started], started + 1
-                if isinstance(outcome := completion(place), Request):
-                    places[id(outcome)] = place
+            while (
+                not tally.done and made < min(tally.needed + SPARE, len(tally.order)) and len(out) < IN_FLIGHT
+            ):
+                if isinstance(outcome := completion(tally.order[made]), Request):
+                    out[outcome], outcome.spare = made, True
                     requests.append(outcome)
                 else:
-                    self.cast(place, outcome)
-            if places:
-                job = yield requests
-                self.tokens += job.generated
-                self.cast(places.pop(id(job.request)), self._question.record(job))
+                    self.cast(tally.order[made], outcome)
+                made += 1
+            if tally.done:
+                return
+            needed = [
+                request for request, position in out.items() if request.spare and position < tally.needed
+            ]
+            for request in needed:
+                request.spare = False
+            job = yield needed + [request for request in requests if request.spare]
+            place = tally.order[out.pop(job.request)]
+            self.tokens[place] = job.generated
+            self.cast(place, self._question.record(job))
 
     def cast(self, place: int, record: Record | None) -> None:
         ballot = self.ballots[place] = self.ballot(record)
@@ -65,7 +75,7 @@ class Poll:
             return Ballot(answer)
         return Ballot(answer, fmean([step["c"] for step in record.steps[-self._settings.k :]] or [0]))
 
-    def result(self, first: Record, tokens: int, cuts: list[int]) -> Record:
+    def result(self, first: Record, trace_tokens: int, cuts: list[int]) -> Record:
         """`first` stands if it agrees with the winner, or if nobody voted."""
         winner, chosen = self.tally.winner, first
         if winner is not None and not math_equal(self.ballot(first).answer, str(self.ballots[winner].answer)):
@@ -75,7 +85,9 @@ class Poll:
         answers = [ballot.answer if ballot else None for ballot in ballots]
         weights = [ballot.weight if ballot else None for ballot in ballots]
         entropy = self.tally.entropy if self._settings.vote_stop == "all" else None
-        return replace(chosen, vote=Vote(first, tokens, cuts, answers, weights, entropy))
+        tokens = [self.tokens.get(place, 0) if ballot else 0 for place, ballot in enumerate(ballots)]
+        vote = Vote(first, trace_tokens + sum(tokens), cuts, answers, weights, tokens, entropy)
+        return replace(chosen, vote=vote)
 
 
 def vote(question: Question, settings: Settings) -> Procedure:
@@ -117,7 +129,7 @@ def vote(question: Question, settings: Settings) -> Procedure:
         random.Random(question.stream("order")).shuffle(order)
     poll = Poll(question, settings, order)
     yield from poll.gather(completion)
-    return poll.result(trace, trace.tokens + poll.tokens, cuts if len(ends) > 1 else [])
+    return poll.result(trace, trace.tokens, cuts if len(ends) > 1 else [])
 
 
 def consistency(question: Question, settings: Settings) -> Procedure:
@@ -128,15 +140,17 @@ def consistency(question: Question, settings: Settings) -> Procedure:
     if settings.samples:
         poll = Poll(question, settings, list(range(settings.samples)))
         yield from poll.gather(completion)
-        return poll.result(poll.records[0], poll.tokens, [])
+        return poll.result(poll.records[0], 0, [])
 
     matched = (yield from vote(question, settings)).vote
     assert matched
     records = yield from _spend(question, completion, matched.total_tokens, matched.first.tokens)
-    poll = Poll(question, settings, list(range(len(records))))
+    every = settings.model_copy(update={"vote_stop": "all"})  # they are all paid for
+    poll = Poll(question, every, list(range(len(records))))
     for place, record in enumerate(records):
+        poll.tokens[place] = record.tokens
         poll.cast(place, record)
-    return poll.result(records[0], sum(record.tokens for record in records), [])
+    return poll.result(records[0], 0, [])
 
 
 def _spend(
@@ -145,15 +159,15 @@ def _spend(
     """Samples 0, 1, 2 and so on, up to the one that brings their tokens to `budget`."""
     records: list[Record] = []
     arrived: dict[int, Record] = {}
-    places: dict[int, int] = {}
+    places: dict[Request, int] = {}
     while (left := budget - sum(record.tokens for record in records)) > 0:
         started = len(records) + len(arrived) + len(places)
         length = fmean([usual, *(record.tokens for record in records)])
         wanted = len(records) + min(max(1, int(left / length)), IN_FLIGHT)
         requests = [completion(place) for place in range(started, wanted)]
-        places |= {id(request): place for place, request in enumerate(requests, started)}
+        places |= {request: place for place, request in enumerate(requests, started)}
         job = yield requests
-        arrived[places.pop(id(job.request))] = question.record(job)
+        arrived[places.pop(job.request)] = question.record(job)
         while left > 0 and len(records) in arrived:
             records.append(arrived.pop(len(records)))
             left -= records[-1].tokens

@@ -42,6 +42,14 @@ def test_a_vote_does_not_depend_on_batching_or_memory(shear):
     assert vote() == vote(max_batch_size=2, kv_tokens=256)
 
 
+def test_spare_forks_fill_idle_rows_and_change_nothing(shear):
+    busy, idle = (shear(method="vote", max_batch_size=rows) for rows in (1, 64))
+    serial, parallel = (lm.generate_until(asks(max_gen_toks=70)) for lm in (busy, idle))
+    assert [r.record for r in serial] == [r.record for r in parallel]
+    info = busy.get_model_info()["shear"]
+    assert info["tokens"] == info["tokens_computed"] <= idle.get_model_info()["shear"]["tokens_computed"]
+
+
 def test_weighing_by_the_probe_edits_nothing(shear):
     weighed = shear(method="vote", vote_weight="probe").generate_until(asks())
     assert [r.record.vote.first.text for r in weighed] == shear(method="vanilla").generate_until(asks())

@@ -28,7 +28,7 @@ def run(codec):
         settings = Settings(**{"method": "vote"} | settings)
         question = Question(codec, PROMPT, codec.tokenizer.encode(PROMPT), 50, context)
         procedure = (vote if settings.vote == "vote" else consistency)(question, settings)
-        queue, seen = list(next(procedure)), []
+        queue, seen = [r for r in next(procedure) if not r.spare], []
         streams = [question.stream("sample", i) for i in range(len(answers))]
         while True:
             request = queue.pop()  # the reverse of the order asked for
@@ -51,7 +51,8 @@ def run(codec):
             ]
             steps = [Step(0, c) for c in scores[place]] if scores and place is not None else []
             try:
-                queue += procedure.send(Job(request, tokens, finish, notes=Trail(steps=steps)))
+                asked = procedure.send(Job(request, tokens, finish, notes=Trail(steps=steps)))
+                queue += [r for r in asked if not r.spare]
             except StopIteration as end:
                 return end.value, seen
 
@@ -69,9 +70,8 @@ def test_each_prefix_goes_on_inside_the_thinking_with_a_fresh_budget(run, codec)
     assert (record.vote.answers, record.vote.cuts) == (list("22312"), [3, 9, 17, 25, 32])
     assert record.vote.first.text == TRACE
     assert record.vote.entropy == pytest.approx(1.371, abs=1e-3)
-    assert record.vote.total_tokens == record.vote.first.tokens + 5 * (
-        record.tokens - len(forks[0].parent.response[: max(len(f.given) for f in forks)])
-    )
+    each = len(codec.tokenizer.encode(r"#4</think>\boxed{2}")) + 1
+    assert (record.vote.tokens, record.vote.total_tokens) == ([each] * 5, record.vote.first.tokens + 5 * each)
 
 
 @pytest.mark.parametrize("answers", [["1.0", "2", "1", "3", "01"], [None] * 5])
