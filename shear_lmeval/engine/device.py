@@ -30,7 +30,7 @@ class Profile:
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=18)
+        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=12)
     return Profile(rows=1024, tokens=2048, scores=2**27, pass_cost=1024, read_cost=200, summed_rows=0)
 
 
