@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,15 +80,29 @@ def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
         out.copy_(torch.bmm(left, right, out_dtype=out.dtype))
 
 
-def packed_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """A faster `forward` for a plain linear layer on a CPU, on weights laid out once for oneDNN."""
-    if type(module) is not nn.Linear or "forward" in vars(module) or not torch.backends.mkldnn.is_available():
-        return None
-    weight, bias, ops = module.weight, module.bias, torch.ops.mkldnn
-    native = weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and ops._is_mkldnn_bf16_supported()
-    )
-    if weight.device.type != "cpu" or type(weight) is not nn.Parameter or not native:
-        return None
-    packed, linear = ops._reorder_linear_weight(weight.detach(), 64), ops._linear_pointwise.default
-    return lambda x: linear(x, packed, bias, "none", [], "")
+class PackedLinears:
+    """Faster `forward`s for a model's plain linear layers on a CPU, on weights laid out for oneDNN."""
+
+    def __init__(self) -> None:
+        self._packed: dict[nn.Module, tuple[int, Tensor]] = {}
+
+    def forwards(self, model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
+        if not torch.backends.mkldnn.is_available():
+            return
+        ops = torch.ops.mkldnn
+        native = [torch.float32, *[torch.bfloat16] * ops._is_mkldnn_bf16_supported()]
+        for module in model.modules():
+            if type(module) is not nn.Linear or "forward" in vars(module):
+                continue
+            weight = module.weight
+            if weight.device.type != "cpu" or type(weight) is not nn.Parameter or weight.dtype not in native:
+                continue
+            raw = weight.detach().flatten().view(torch.uint8).numpy()  # the caller may have trained it since
+            checksum = int(raw[: len(raw) // 8 * 8].view(np.uint64).sum())
+            if module not in self._packed or self._packed[module][0] != checksum:
+                self._packed[module] = checksum, ops._reorder_linear_weight(weight.detach(), 64)
+            yield module, partial(_linear, self._packed[module][1], module.bias)
+
+
+def _linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

@@ -21,8 +21,7 @@ class Runner:
         self.model, self._autocast = model, autocast
         self.device: torch.device = model.device
         self._key_dtypes: dict[int, torch.dtype] = {}
-        linears = {} if autocast else {module: device.packed_linear(module) for module in model.modules()}
-        self._forwards = {module: forward for module, forward in linears.items() if forward}
+        self._packed = device.PackedLinears()
 
     @contextmanager
     def attached(self, tap: Tap | None) -> Iterator[None]:
@@ -31,7 +30,7 @@ class Runner:
             config = self.model.config.get_text_config()
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = attention.NAME
-            for module, forward in self._forwards.items():
+            for module, forward in () if self._autocast else self._packed.forwards(self.model):
                 vars(module)["forward"] = forward
                 undo.callback(vars(module).pop, "forward")
             if tap:

@@ -67,6 +67,7 @@ class Scheduler:
         self.remove(job)
         self.evictions += 1
         if not job.finish:
+            job.notes = None
             self.waiting.appendleft(job)
 
     def reset(self, capacity: int, limits: Limits) -> None:
@@ -82,9 +83,8 @@ class Scheduler:
             spare = min(room - len(tokens), job.tokens_left - 1)
             tokens += self._draft(job, spare if self.store.free > len(self.running) + 1 else 0)
         span = Span(job, job.computed, tokens)
-        self._tokens -= (
-            len(tokens) - 1
-        )  # a job's first token is free, so that prompts never starve the others
+        # A job's first token is free, so that prompts never starve the others.
+        self._tokens -= len(tokens) - 1
         self._reads -= len(tokens) * span.end
         return span
 

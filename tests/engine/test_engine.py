@@ -42,6 +42,14 @@ def test_leaves_the_model_as_it_was(llama):
     assert not any("forward" in vars(module) for module in llama.modules())
 
 
+def test_follows_weights_that_change_between_runs():
+    model = tiny.model()
+    engine = Engine(model)
+    before = responses(engine, [Request([3, 4], 20)])
+    model.model.layers[0].mlp.up_proj.weight.data[1:] *= -1
+    assert responses(engine, [Request([3, 4], 20)]) == [generate(model, [3, 4], 20)] != before
+
+
 def test_runs_a_model_that_accelerate_has_spread(tmp_path):
     model, prompts = tiny.model(), tiny.prompts(3)
     expected = [generate(model, prompt, 20) for prompt in prompts]
