@@ -47,6 +47,7 @@ WORKLOADS = {
     "long-8": Workload(100, 8, sampling={"temperature": 1.0}, long=True),
     "loglikelihood-30": Workload(100, 30, choices=4),
     "vote-8": Workload(100, 8, budget=384, vote=True),
+    "vote-32": Workload(100, 32, budget=384, vote=True),
 }
 
 

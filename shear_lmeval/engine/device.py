@@ -20,6 +20,7 @@ class Profile:
     """Sizes and rough costs. They are fixed, not timed, so that a run schedules the same way every time."""
 
     rows: int  # more sequences at once gain nothing
+    cheap_rows: int  # up to so many, most of a pass's time does not depend on its rows
     tokens: int  # per pass
     scores: int  # attention scores per pass and layer, which bounds the working memory
     pass_cost: float  # of a pass with no tokens, in tokens
@@ -31,8 +32,12 @@ class Profile:
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(rows=128, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=12)
-    return Profile(rows=1024, tokens=2048, scores=2**27, pass_cost=1024, read_cost=200, summed_rows=0)
+        return Profile(
+            rows=128, cheap_rows=32, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=12
+        )
+    return Profile(
+        rows=1024, cheap_rows=256, tokens=2048, scores=2**27, pass_cost=1024, read_cost=200, summed_rows=0
+    )
 
 
 def free_bytes(device: torch.device) -> int:
@@ -86,9 +91,11 @@ class PackedLinears:
     def __init__(self) -> None:
         self._packed: dict[nn.Module, tuple[int, Tensor]] = {}
 
-    def forwards(self, model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
-        if not torch.backends.mkldnn.is_available():
+    def forwards(self, model: Any) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
+        if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
             return
+        import xxhash  # a bare GPU machine need not have it
+
         ops = torch.ops.mkldnn
         native = [torch.float32, *[torch.bfloat16] * ops._is_mkldnn_bf16_supported()]
         for module in model.modules():
@@ -97,8 +104,8 @@ class PackedLinears:
             weight = module.weight
             if weight.device.type != "cpu" or type(weight) is not nn.Parameter or weight.dtype not in native:
                 continue
-            raw = weight.detach().flatten().view(torch.uint8).numpy()  # the caller may have trained it since
-            checksum = int(raw[: len(raw) // 8 * 8].view(np.uint64).sum())
+            # The caller may have trained the model since its last run.
+            checksum = xxhash.xxh3_64_intdigest(weight.detach().flatten().view(torch.uint8).numpy().data)
             if module not in self._packed or self._packed[module][0] != checksum:
                 self._packed[module] = checksum, ops._reorder_linear_weight(weight.detach(), 64)
             yield module, partial(_linear, self._packed[module][1], module.bias)

@@ -62,7 +62,7 @@ class Engine:
     @property
     def idle_rows(self) -> int:
         """How many more jobs would hardly slow a pass."""
-        cheap = min(int(self._profile.pass_cost) // 2, self._scheduler.limits.rows)
+        cheap = min(self._profile.cheap_rows, self._scheduler.limits.rows)
         return 0 if self._scheduler.waiting else max(0, cheap - len(self._scheduler.running))
 
     @property

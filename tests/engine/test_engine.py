@@ -116,6 +116,7 @@ def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
     expected = [responses(alone, [request])[0] for request in requests]
     small = device.Profile(
         rows=8,
+        cheap_rows=4,
         tokens=rng.choice([7, 100, 999]),
         scores=rng.choice([9999, 2**25]),
         pass_cost=99,
