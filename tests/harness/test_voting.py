@@ -16,7 +16,7 @@ def test_decided_picks_what_all_picks_on_a_real_model():
                 "content": f"Tom has {n} bags of 4 pears and eats 3. How many are left? Reason step by step.",
             }
         ]
-        for n in (3, 5)
+        for n in range(2, 10)
     ]
     votes = {}
     for stop in ("all", "decided"):
