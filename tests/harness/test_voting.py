@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from shear_lmeval.data import benchmarks
+from shear_lmeval.data.problems import user_turn
 from shear_lmeval.errors import ShearError
 from shear_lmeval.harness.model import ShearLM
 from tests import tiny
@@ -9,21 +11,16 @@ from tests.tiny import asks
 
 
 def test_decided_picks_what_all_picks_on_a_real_model():
-    chats = [
-        [
-            {
-                "role": "user",
-                "content": f"Tom has {n} bags of 4 pears and eats 3. How many are left? Reason step by step.",
-            }
-        ]
-        for n in range(2, 10)
-    ]
+    """At a low temperature, since so small a model would otherwise never agree with itself."""
+    chats = [[{"role": "user", "content": user_turn(demo.problem)}] for demo in benchmarks.demo()[:4]]
     votes = {}
     for stop in ("all", "decided"):
         torch.manual_seed(0)
-        lm = ShearLM(tiny.SMOL, dtype="float32", method="vote", split="paragraph", vote_stop=stop)
+        lm = ShearLM(
+            tiny.SMOL, dtype="float32", method="vote", split="paragraph", vote_stop=stop, vote_temperature=0.2
+        )
         votes[stop] = lm.generate_until(
-            asks([lm.apply_chat_template(chat) for chat in chats], max_gen_toks=160)
+            asks([lm.apply_chat_template(chat) for chat in chats], max_gen_toks=200)
         )
     assert votes["decided"] == votes["all"]
     spent = {stop: sum(r.record.vote.total_tokens for r in responses) for stop, responses in votes.items()}
