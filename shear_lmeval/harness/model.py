@@ -22,7 +22,7 @@ from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.harness import arguments, logs
 from shear_lmeval.harness.cache import Cache, fingerprint
-from shear_lmeval.harness.tasks.backend import running_tasks
+from shear_lmeval.harness.tasks.backend import running_tasks, running_uncached
 from shear_lmeval.method import Method, edit_scale
 from shear_lmeval.response import Record, Response
 from shear_lmeval.settings import Decoding
@@ -179,6 +179,8 @@ class ShearLM(HFLM):
         self, work: dict[str, Any], kind: Any, label: str, quiet: bool
     ) -> tuple[dict[str, Any], Counter[str]]:
         """Each procedure's result: from `--use_cache`, or else run, and saved there as it ends."""
+        if running_uncached(self):  # the harness never takes back an earlier run's cache
+            self._cache = None
         results = self._cache.load(work, kind) if self._cache else {}
         totals = Counter(cached=len(results))
         if todo := {key: procedure for key, procedure in work.items() if key not in results}:

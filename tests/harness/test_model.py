@@ -76,6 +76,12 @@ def test_a_model_that_is_evaluated_again_follows_the_new_seed(shear):
     ]
 
 
+def test_a_later_run_without_use_cache_reads_no_cache(shear, tmp_path):
+    lm, cached = shear(), {"use_cache": str(tmp_path / "cache")}
+    runs = [run(lm, "shear_demo", limit=2, gen_kwargs={"max_gen_toks": 5}, **o) for o in (cached, cached, {})]
+    assert [r["config"]["shear"]["samples_from_cache"] for r in runs] == [0, 2, 0]
+
+
 def test_the_artifacts_marker_reaches_the_grader(shear, talker_folder, monkeypatch):
     tiny.artifact(talker_folder, think_end="</reason>").save(built_folder(talker_folder))
     lm = shear()

@@ -29,6 +29,11 @@ def running_model() -> Any:
     return lm.lm if isinstance(lm, CachingLM) else lm
 
 
+def running_uncached(lm: Any) -> bool:
+    """Whether `lm` is being evaluated without `--use_cache`."""
+    return _evaluation().get("lm") is lm
+
+
 def running_tasks() -> dict[str, Any]:
     return _evaluation().get("eval_tasks", {})
 
