@@ -52,6 +52,8 @@ class Settings(_Strict):
     vote_temperature: float = Field(1.0, gt=0)
     vote_top_p: float = Field(0.95, gt=0, le=1)
 
+    engine: Literal["hf", "vllm"] = "hf"
+    resume: bool = True
     draft: bool = True
     kv_tokens: int | None = Field(None, ge=1)
 
@@ -89,7 +91,7 @@ class Settings(_Strict):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that this method reads, defaults included."""
-        names = ["method", "draft", "kv_tokens"]
+        names = ["method", "engine", "resume", "draft", "kv_tokens"]
         if self.edit:
             names += [*CONTROL, *["strength"] * (self.edit == "shear_scaled")]
         if self.vote:

@@ -1,6 +1,6 @@
 """Continuous batching over a Hugging Face model: token ids in, token ids out."""
 
 from shear_lmeval.engine.engine import Engine
-from shear_lmeval.engine.request import Job, Request, Sampling, Span, Tap
+from shear_lmeval.engine.request import Ban, Job, Request, Sampling, Span, Tap
 
-__all__ = ["Engine", "Job", "Request", "Sampling", "Span", "Tap"]
+__all__ = ["Ban", "Engine", "Job", "Request", "Sampling", "Span", "Tap"]

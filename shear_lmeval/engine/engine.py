@@ -1,5 +1,6 @@
 """The loop: schedule, run, record."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
@@ -70,7 +71,7 @@ class Engine:
         return [job for job in (*self._scheduler.running, *self._scheduler.waiting) if not job.finish]
 
     def submit(self, request: Request) -> Job:
-        job = Job(request, [*request.prompt, *request.given])
+        job = Job(request, [*request.prompt, *request.given], ban=request.ban)
         if request.parent:  # ahead of new work, since its parent holds memory until it is done
             waiting = self._scheduler.waiting
             waiting.insert(
@@ -131,7 +132,7 @@ class Engine:
             if job.scoring:
                 self._score(span, tokens[rows], logprobs[rows])
             elif tokens[rows]:
-                self._extend(span, tokens[rows])
+                self._extend(span, tokens[rows], logprobs[rows])
             job.computed = min(span.end, len(job.tokens) - 1)
             if job.finish and job.computed == job.to_feed:
                 self._scheduler.retire(job)
@@ -141,7 +142,7 @@ class Engine:
                     finished.append(job)
         return finished
 
-    def _extend(self, span: Span, chosen: list[int]) -> None:
+    def _extend(self, span: Span, chosen: list[int], logprobs: list[float]) -> None:
         """Keeps the chosen tokens for as long as the draft foresaw them."""
         job, request, before = span.job, span.job.request, len(span.job.tokens)
         for token, drafted in zip(chosen, [*span.tokens[before - span.start :], None], strict=True):
@@ -152,8 +153,13 @@ class Engine:
                 job.finish = "stop"
             elif job.generated == request.max_tokens:
                 job.finish = "length"
+            if job.ban and job.ban.until(job.tokens):
+                job.ban = None
+                break
             if job.finish or token != drafted:
                 break
+        if request.confidences:
+            job.confidences += map(math.exp, logprobs[: len(job.tokens) - before])
         self.counts.kept += len(job.tokens) - before
         if self._drafter:
             self._drafter.learn(job, job.tokens[before:])

@@ -16,6 +16,14 @@ class Sampling:
     min_p: float = 0.0
 
 
+@dataclass(frozen=True, eq=False)
+class Ban:
+    """Tokens that may not be generated, until a check like `Request.stop` first holds."""
+
+    tokens: tuple[int, ...]
+    until: Callable[[list[int]], bool]
+
+
 @dataclass(eq=False)
 class Request:
     prompt: Sequence[int]
@@ -25,6 +33,8 @@ class Request:
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
     stop: Callable[[list[int]], bool] | None = None  # sees prompt and response after each new token
+    ban: Ban | None = None
+    confidences: bool = False  # whether to fill `Job.confidences`
     parent: "Job | None" = None  # a finished, kept job that `prompt + given` begins like
     keep: bool = False  # hold the KV cache for forks until `Engine.release`
     spare: bool = False  # may turn out not to be needed, so worth starting only in an idle row
@@ -38,6 +48,9 @@ class Job:
     logprob: float = 0.0  # of the given tokens, when scoring
     is_greedy: bool = True  # whether greedy decoding would have written them
     scored: int = 0
+    ban: Ban | None = None  # the request's, until it is lifted
+    # For each generated token, the model's highest probability at its place, before bans and temperature.
+    confidences: list[float] = field(default_factory=list)
     notes: Any = None  # the tap's own
     computed: int = 0  # leading tokens whose keys and values are stored
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))

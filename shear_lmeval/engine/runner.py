@@ -78,6 +78,8 @@ class Runner:
     def _choose(self, spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
         draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
         targets: list[tuple[int, int]] = []  # (row, token)
+        bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows
+        confident: list[int] = []
         row = 0
         for span in spans:
             job, count = span.job, span.logits
@@ -85,12 +87,22 @@ class Runner:
                 targets += enumerate(job.tokens[span.end + 1 - count : span.end + 1], row)
             elif job.request.sampling.temperature and count:
                 draws[job.request.sampling] += enumerate(job.keys(count), row)
+            if job.ban:
+                bans[job.ban.tokens] += range(row, row + count)
+            if job.request.confidences:
+                confident += range(row, row + count)
             row += count
+        logprobs = torch.zeros(row, device=self.device)
+        if confident:
+            rows = self._tensor(confident)
+            logprobs[rows] = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32).amax(-1)
+        for banned, where in bans.items():
+            if where:
+                logits[self._tensor(where)[:, None], self._tensor(banned)] = -torch.inf
         chosen = sampler.argmax(logits)
         for sampling, pairs in draws.items():
             rows, keys = map(self._tensor, zip(*pairs, strict=True))
             chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, keys)
-        logprobs = torch.zeros(row, device=self.device)
         if targets:
             rows, tokens = map(self._tensor, zip(*targets, strict=True))
             every = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The `shear` command: parse, call, print."""
+"""`shear build`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,18 +7,11 @@ import typer
 from typer import Option
 
 from shear_lmeval.build.options import BuildOptions
-from shear_lmeval.errors import ShearError, validated
+from shear_lmeval.errors import validated
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 DEFAULT = BuildOptions(model="")
 
 
-@app.callback()
-def main() -> None:
-    """Tools for the `shear` model of lm-evaluation-harness."""
-
-
-@app.command()
 def build(
     context: typer.Context,
     model: Annotated[str, Option(help="A Hub id or a folder.")],
@@ -39,16 +32,12 @@ def build(
     max_batch_size: Annotated[int | None, Option(min=1, help="Caps the traces that run at once.")] = None,
 ) -> None:
     """Build a model's probe and direction. A build that was stopped goes on where it was."""
-    try:
-        options = validated(BuildOptions, {name: context.params[name] for name in BuildOptions.model_fields})
-        from shear_lmeval.build import pipeline  # torch takes seconds to import
-        from shear_lmeval.editing.artifact import built_folder
+    options = validated(BuildOptions, {name: context.params[name] for name in BuildOptions.model_fields})
+    from shear_lmeval.build import pipeline  # torch takes seconds to import
+    from shear_lmeval.editing.artifact import built_folder
 
-        output = output or built_folder(model)
-        artifact, traces = pipeline.build(options, output, device, max_batch_size)
-    except ShearError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+    output = output or built_folder(model)
+    artifact, traces = pipeline.build(options, output, device, max_batch_size)
 
     info, figures = artifact.info, artifact.info.figures
     lines = {
