@@ -4,25 +4,38 @@ from dataclasses import replace
 from typing import Any
 
 from shear_lmeval.editing.artifact import Artifact
-from shear_lmeval.editing.editor import Editor
+from shear_lmeval.editing.editor import Editor, TokenEditor
+from shear_lmeval.editing.steps import StepRule
 from shear_lmeval.errors import ShearError
 from shear_lmeval.generation.question import Procedure, Question, digest, single
 from shear_lmeval.generation.text import Codec
+from shear_lmeval.pieces import Edit
+from shear_lmeval.response import Record
 from shear_lmeval.settings import Settings
 from shear_lmeval.voting.procedures import consistency, vote
 
 PROCEDURES = {"vote": vote, "consistency": consistency}
 
 
+def make_edit(settings: Settings, artifact: Artifact) -> Edit:
+    info = artifact.info
+    edit = Edit(artifact.direction, settings.control, (info.tau_low, info.tau_high), info.edit_size)
+    for piece in settings.pieces("edit"):
+        edit = piece.apply(edit, info, settings)
+    return edit
+
+
 def edit_scale(settings: Settings, artifact: Artifact) -> float:
     """What α is multiplied by. At 0 the probe only reads."""
-    if settings.edit != "shear_scaled":
-        return float(settings.edit == "shear")
-    if artifact.info.edit_size is None:
+    size = make_edit(settings, artifact).size
+    if settings.strength is None:
+        return float(bool(settings.edit))
+    if size is None:
         raise ShearError(
-            "shear_scaled needs the artifact's edit_size, and this one has none: use method=shear"
+            f"{settings.edit} at a strength needs an edit_size that this artifact lacks: "
+            "run `shear build` again, or use a method with no strength"
         )
-    return settings.strength / artifact.info.edit_size
+    return settings.strength / size
 
 
 class Method:
@@ -30,19 +43,27 @@ class Method:
         self._settings, self._artifact, self._codec = settings, artifact, codec
         self.tap: Editor | None = None
         if artifact:
-            self.tap = artifact.editor(
-                codec.texts, codec.think_end, settings.control, edit_scale(settings, artifact)
-            )
+            edit, info = make_edit(settings, artifact), artifact.info
+            kind = TokenEditor if edit.signal == "token" else Editor
+            rule, scale = StepRule(codec.texts, codec.think_end, info.anchor), edit_scale(settings, artifact)
+            self.tap = kind(info.layer, artifact.probe, edit.direction, edit.taus, rule, edit.control, scale)
+        self._effect = self._digest_effect()  # also refuses a piece that does not suit the model
 
     def procedure(self, question: Question) -> Procedure:
-        kind = self._settings.vote
-        return PROCEDURES[kind](question, self._settings) if kind else single(question)
+        asked, kind = self._rewritten(question), self._settings.vote
+        procedure = PROCEDURES[kind](asked, self._settings) if kind else single(asked)
+        return _with_opening(procedure, asked.opening) if asked.opening else procedure
 
     def key(self, question: Question) -> str:
         """Equal for two questions that this method answers alike."""
         if not (question.sampling.temperature or self._settings.vote):
             question = replace(question, seed=(0, 0))
-        return digest({name: value for name, value in vars(question).items() if name != "codec"})
+        return self._rewritten(question).key
+
+    def check_scoring(self) -> None:
+        """Refuses a method that has no meaning for a given continuation."""
+        if isinstance(self.tap, TokenEditor) or self._settings.pieces("rewrite"):
+            raise ShearError(f"method={self._settings.method} can generate, but cannot give a loglikelihood")
 
     def describe(self) -> dict[str, Any]:
         described: dict[str, Any] = {
@@ -52,4 +73,33 @@ class Method:
             fields = artifact.info.model_dump(include={"model", "layer", "anchor", "tau_low", "tau_high"})
             described["artifact"] = fields | {"sha256": artifact.sha256}
             described["alpha_scale"] = edit_scale(self._settings, artifact)
-        return described
+        return described | ({"pieces_sha256": self._effect} if self._effect else {})
+
+    def _rewritten(self, question: Question) -> Question:
+        for piece in self._settings.pieces("rewrite"):
+            question = piece.apply(question)
+        return replace(question, confidences=isinstance(self.tap, TokenEditor))
+
+    def _digest_effect(self) -> str | None:
+        """What the pieces do, beyond SHEAR and the votes: a user's piece may change under one name."""
+        effects: list[Any] = []
+        if self._artifact and self._settings.edit not in (None, "shear", "shear_scaled"):
+            edit = make_edit(self._settings, self._artifact)
+            effects += [edit.direction.tolist(), edit.control, edit.taus, edit.signal]
+        if self._settings.pieces("rewrite"):
+            prompt = self._codec.tokenizer.encode("?", add_special_tokens=False)
+            asked = self._rewritten(Question(self._codec, "?", prompt, budget=1, context=2**30))
+            effects += [asked.key, asked.ban and asked.ban.tokens]
+        return digest(effects) if effects else None
+
+
+def _with_opening(procedure: Procedure, opening: str) -> Procedure:
+    """The task never saw the opening in its prompt, so it gets it as the start of the response."""
+
+    def opened(record: Record) -> Record:
+        steps = [step | {"offset": step["offset"] + len(opening)} for step in record.steps]
+        if poll := record.vote:
+            poll = replace(poll, first=opened(poll.first), cuts=[cut + len(opening) for cut in poll.cuts])
+        return replace(record, text=opening + record.text, steps=steps, vote=poll)
+
+    return opened((yield from procedure))

@@ -1,5 +1,6 @@
 """The `shear` model's own arguments, and a request's generation settings."""
 
+from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -7,11 +8,11 @@ from pydantic import BeforeValidator, Field
 
 from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Sampling
+from shear_lmeval.pieces.registry import CONTROL, PIECES, Kind, Piece
 from shear_lmeval.voting.cuts import MARKERS
 
-EDITS = ("shear", "shear_scaled")
 VOTES = ("vote", "consistency")
-CONTROL = ("beta", "lam", "k", "sigma0", "gamma")
+PAPER_STRENGTH = 0.228
 FORKING = ("split", "markers", "completions", "max_forks")
 NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}
 
@@ -32,7 +33,8 @@ class _Strict(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 class Settings(_Strict):
     method: str = "shear"
     artifact: str | None = None
-    strength: float = Field(0.228, ge=0)
+    strength: float | None = Field(None, ge=0)  # None leaves alpha as printed; shear_scaled has a default
+    direction_seed: int = Field(0, ge=0)
     beta: float = Field(Control.beta, ge=0)
     lam: float = Field(Control.lam, ge=0)
     k: int = Field(Control.k, ge=1, le=1000)
@@ -59,23 +61,41 @@ class Settings(_Strict):
 
     @pydantic.model_validator(mode="after")
     def _check_method(self) -> Self:
-        parts = self.method.split("+")
-        if self.method != "vanilla" and sorted(parts) != sorted(filter(None, (self.edit, self.vote))):
+        parts = [] if self.method == "vanilla" else self.method.split("+")
+        if set(parts) - {*PIECES, *VOTES} or sum(part in VOTES for part in parts) > 1:
             raise ValueError(
-                f"method={self.method}: choose vanilla, an edit ({', '.join(EDITS)}), "
-                f"a vote ({', '.join(VOTES)}), or an edit and a vote joined by +"
+                f"method={self.method}: choose vanilla, or join with + any of {', '.join(PIECES)} "
+                f"and one of {', '.join(VOTES)}"
             )
-        if "strength" in self.model_fields_set and self.edit == "shear":
+        for a, b in combinations((PIECES[part] for part in parts if part in PIECES), 2):
+            if a.roles & b.roles:
+                raise ValueError(f"method={self.method}: {a.name} and {b.name} cannot be joined")
+        if self.strength is not None and self.edit == "shear":
             raise ValueError(
                 "method=shear is the paper's formula, which has no strength: use method=shear_scaled"
             )
         if idle := sorted(self.model_fields_set - self.resolved().keys() - {"artifact"}):
             raise ValueError(f"{idle[0]} has no effect with method={self.method} and these settings")
+        if "shear_scaled" in parts and self.strength is None:
+            self.strength = PAPER_STRENGTH
+        if "shear_token" in parts:
+            self._fit_token_signal()
         return self
+
+    def _fit_token_signal(self) -> None:
+        """A token's confidence exists only once the model has chosen it, one pass at a time."""
+        for name, value in {"draft": True, "completions": "greedy", "vote_weight": "probe"}.items():
+            if name in self.model_fields_set and getattr(self, name) == value:
+                raise ValueError(f"shear_token cannot run with {name}={str(value).lower()}")
+        self.draft = False
+
+    def pieces(self, kind: Kind) -> list[Piece]:
+        parts = self.method.split("+")
+        return [piece for piece in PIECES.values() if piece.name in parts and piece.kind == kind]
 
     @property
     def edit(self) -> str | None:
-        return next((part for part in self.method.split("+") if part in EDITS), None)
+        return "+".join(piece.name for piece in self.pieces("edit")) or None
 
     @property
     def vote(self) -> str | None:
@@ -92,8 +112,8 @@ class Settings(_Strict):
     def resolved(self) -> dict[str, Any]:
         """Every setting that this method reads, defaults included."""
         names = ["method", "engine", "resume", "draft", "kv_tokens"]
-        if self.edit:
-            names += [*CONTROL, *["strength"] * (self.edit == "shear_scaled")]
+        edits = self.pieces("edit")
+        names += {name for p in edits for name in p.reads}.difference(*(p.ignores for p in edits))
         if self.vote:
             names += ["vote_stop", "vote_weight", "vote_temperature", "vote_top_p"]
             names += ["vote_error"] * (self.vote_stop == "confident") + ["k"] * (self.vote_weight == "probe")

@@ -12,16 +12,29 @@ def alpha(scores, low, high, beta=3.0, lam=0.01, k=5, sigma0=0.01, gamma=0.005):
 
 
 @torch.no_grad()
-def decode(model, decode_text, prompt, count, artifact, think_end="</think>", forced=(), **constants):
+def decode(
+    model,
+    decode_text,
+    prompt,
+    count,
+    artifact,
+    think_end="</think>",
+    forced=(),
+    by_token=False,
+    fixed=None,
+    **constants,
+):
     """Returns the tokens, each step's (index, c, alpha), and the tokens' log-probability."""
     info, tokens, steps, logprob = artifact.info, [], [], 0.0
     text, pending, anchored = "", True, False
+    taus, tops = info.token if by_token else info, []  # top probabilities since the last anchor
 
     def edit(_, args):
         if not anchored:
             return None
-        c = artifact.probe(args[0][0, -1]).sigmoid().item()
-        size = alpha([step[1] for step in steps] + [c], info.tau_low, info.tau_high, **constants)
+        c = statistics.mean(tops) if by_token else artifact.probe(args[0][0, -1]).sigmoid().item()
+        tops.clear()
+        size = fixed or alpha([step[1] for step in steps] + [c], taus.tau_low, taus.tau_high, **constants)
         steps.append((len(tokens) - 1, c, size))
         return (args[0] + size * artifact.direction, *args[1:])
 
@@ -31,6 +44,7 @@ def decode(model, decode_text, prompt, count, artifact, think_end="</think>", fo
         while True:
             logits = output.logits[0, -1]
             tokens.append(forced[len(tokens)] if len(tokens) < len(forced) else logits.argmax().item())
+            tops.append(logits.softmax(-1).max().item())
             logprob += logits.log_softmax(-1)[tokens[-1]].item()
             if len(tokens) == count:
                 return tokens, steps, logprob

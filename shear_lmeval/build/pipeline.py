@@ -29,9 +29,17 @@ from shear_lmeval.paths import cache_dir
 
 
 def build(
-    options: BuildOptions, output: Path, device: str | None = None, max_rows: int | None = None
+    options: BuildOptions,
+    output: Path,
+    device: str | None = None,
+    max_rows: int | None = None,
+    *,
+    model: Any = None,
 ) -> tuple[Artifact, Path]:
-    """Writes the artifact to `output`. Returns it, and the folder that keeps its traces."""
+    """Writes the artifact to `output`. Returns it, and the folder that keeps its traces.
+
+    `model` is the one that `options` names, if it is already loaded.
+    """
     check_writable(output)
     try:
         torch.empty(0, device=device)
@@ -61,7 +69,7 @@ def build(
     about = store.folder / "model.json"
     with FileLock(store.folder / "lock"):
         if missing := [(t, p) for t, p in zip(texts, prompts, strict=True) if not store.has(p)]:
-            model = _load(options, device)
+            model = _load(options, device) if model is None else model
             store.write_json(about, {"dtype": str(model.dtype), "weight_sample": weight_sample(model)})
             codec = Codec(tokenizer, model, options.think_end)
             questions = [

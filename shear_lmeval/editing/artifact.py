@@ -26,6 +26,15 @@ FORMAT = 1
 INFO, WEIGHTS = "artifact.json", "weights.safetensors"
 
 
+class TokenFit(pydantic.BaseModel, allow_inf_nan=False):
+    """What the ablations take from token confidence. It is in the JSON, as the tensors' names are fixed."""
+
+    tau_low: float = Field(ge=0, le=1)
+    tau_high: float = Field(ge=0, le=1)
+    edit_size: float | None = Field(None, gt=0)
+    direction: list[float]  # confidence-mixed
+
+
 class Info(pydantic.BaseModel, extra="allow", allow_inf_nan=False):
     """`artifact.json`. Other tools need to write only the fields without a default."""
 
@@ -37,10 +46,12 @@ class Info(pydantic.BaseModel, extra="allow", allow_inf_nan=False):
     tau_high: float = Field(ge=0, le=1)
     think_end: str = Field(THINK_END, min_length=1)
     edit_size: float | None = Field(None, gt=0)  # mean |alpha| / |h| over training steps below tau_low
+    fixed_edit_size: float | None = Field(None, gt=0)  # mean beta / |h| over all training steps
     weights_sha256: str | None = None
     build: dict[str, Any] = {}
     figures: dict[str, Any] = {}
     weight_sample: WeightSample = {}
+    token: TokenFit | None = None
 
 
 @dataclass
@@ -68,6 +79,8 @@ class Artifact:
             direction = tensors.pop("direction", torch.empty(()))
             if direction.ndim != 1 or info.tau_low > info.tau_high:
                 raise ValueError("it needs a direction vector, and tau_low at most tau_high")
+            if info.token and len(info.token.direction) != len(direction):
+                raise ValueError("its two directions differ in length")
             with torch.device("meta"):
                 probe = make_probe(len(direction))
             nn.ModuleDict({"probe": probe}).load_state_dict(tensors, assign=True)

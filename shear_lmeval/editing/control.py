@@ -1,6 +1,8 @@
 """The probe, and the control law that turns its confidence into the size of an edit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -36,3 +38,18 @@ class Control:
         variance = (windows - windows.nanmean(1, keepdim=True)).square().nanmean(1)
         boost = 1 + (variance > self.gamma) * (variance / self.sigma0).clamp(max=2)
         return (self.lam * reinforce - self.beta * correct) * boost
+
+
+class Fixed(Control):
+    """The ablation with no probe: the same edit at every step."""
+
+    def alpha(self, windows: Tensor, taus: Tensor) -> Tensor:
+        return torch.full_like(windows[:, -1], self.beta)
+
+
+def token_confidence(confidences: Sequence[float], previous: int, anchor: int) -> float:
+    """A step's: the mean top probability of the tokens after the previous anchor, up to its own.
+
+    So it knows what the probe knows. `previous` is -1 for the first step.
+    """
+    return fmean(confidences[previous + 1 : anchor + 1])

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shear_lmeval.editing.control import Control, confidence
-from shear_lmeval.editing.steps import StepRule, StepTap
+from shear_lmeval.editing.control import Control, confidence, token_confidence
+from shear_lmeval.editing.steps import Anchored, StepRule, StepTap
 from shear_lmeval.engine import Span
 
 
@@ -57,7 +57,7 @@ class Editor(StepTap):
         rows, windows, earlier = (tensor.to(device, non_blocking=True) for tensor in self._inputs)
         with torch.autocast(device.type, enabled=False):
             states = hidden.index_select(0, rows).float()
-            c = confidence(self._probe, states)
+            c = self._signal(states)
             alpha = self._scale * self._control.alpha(torch.cat([c, earlier])[windows], self._taus)
             edits = alpha[:, None] * self._direction
             self._outputs = torch.stack([c, alpha, edits.norm(dim=1) / states.norm(dim=1)], 1)
@@ -71,3 +71,22 @@ class Editor(StepTap):
         for anchored, values in zip(self.anchored, self._outputs.tolist(), strict=True):
             step = anchored.job.notes.steps[anchored.number]
             step.c, step.alpha, step.size = values
+
+    def _signal(self, states: Tensor) -> Tensor:
+        return confidence(self._probe, states)
+
+
+class TokenEditor(Editor):
+    """Takes token confidence in place of the probe's. Its requests must ask for it, and must not draft."""
+
+    def _signal(self, states: Tensor) -> Tensor:
+        return torch.tensor([self._confidence(step) for step in self.anchored]).to(states, non_blocking=True)
+
+    @staticmethod
+    def _confidence(step: Anchored) -> float:
+        job, steps = step.job, step.job.notes.steps
+        parent, anchor = job.request.parent, steps[step.number].token
+        known = [*(parent.confidences[: len(job.request.given)] if parent else ()), *job.confidences]
+        if len(known) != len(job.response) or anchor >= len(known):
+            raise RuntimeError("a token was given or drafted, so it has no confidence")
+        return token_confidence(known, steps[step.number - 1].token if step.number else -1, anchor)

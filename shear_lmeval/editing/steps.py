@@ -29,6 +29,9 @@ class StepRule:
         self._openings = ("\n", *(think_end[:n] for n in range(1, len(think_end))))
         self.advance = cache(self._advance)  # the transition table, filled as tokens turn up
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepRule, (self._texts, self._think_end, self.anchor)
+
     def _advance(self, state: State, token: int) -> tuple[State, bool]:
         """The state after `token`, and whether the token is a step's anchor."""
         if state is None:

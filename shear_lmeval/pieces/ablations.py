@@ -1,0 +1,54 @@
+"""SHEAR, and the paper's ablations of it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shear_lmeval.editing.artifact import Info, TokenFit
+from shear_lmeval.editing.control import Fixed
+from shear_lmeval.errors import ShearError
+from shear_lmeval.pieces.registry import Edit, edit
+
+
+@edit("shear", "direction", "control", ignores=["strength"])
+@edit("shear_scaled", "direction", "control")
+def unchanged(paper: Edit, info: Info, settings: Any) -> Edit:
+    return paper
+
+
+@edit("shear_random", "direction", reads=["direction_seed"])
+def random_direction(paper: Edit, info: Info, settings: Any) -> Edit:
+    draw = np.random.default_rng(settings.direction_seed).standard_normal(len(paper.direction))
+    return replace(paper, direction=torch.from_numpy(draw / np.linalg.norm(draw)).float())
+
+
+@edit("shear_reverse", "direction")
+def reversed_direction(paper: Edit, info: Info, settings: Any) -> Edit:
+    return replace(paper, direction=-paper.direction)
+
+
+@edit("shear_mixed", "direction")
+def mixed_direction(paper: Edit, info: Info, settings: Any) -> Edit:
+    return replace(paper, direction=torch.tensor(_token_fit(info, "shear_mixed").direction))
+
+
+@edit("shear_fixed", "control", ignores=["lam", "k", "sigma0", "gamma"])
+def fixed_alpha(paper: Edit, info: Info, settings: Any) -> Edit:
+    return replace(paper, control=Fixed(paper.control.beta), size=info.fixed_edit_size)
+
+
+@edit("shear_token", "control")
+def token_signal(paper: Edit, info: Info, settings: Any) -> Edit:
+    fit = _token_fit(info, "shear_token")
+    return replace(paper, signal="token", taus=(fit.tau_low, fit.tau_high), size=fit.edit_size)
+
+
+def _token_fit(info: Info, name: str) -> TokenFit:
+    if info.token is None:
+        raise ShearError(
+            f"{name} needs token confidence, which the artifact for {info.model} lacks: "
+            "build it again with `shear build --refresh`"
+        )
+    return info.token
