@@ -1,6 +1,7 @@
-"""Tells models apart: by name, by the files they load from, and by a sample of their weights."""
+"""Tells models apart: by name, by the files they load from, and by their weights."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,35 @@ def weight_sample(model: Any) -> WeightSample:
         and weight.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and not weight.is_meta
     }
+
+
+def weights_checksum(model: Any) -> tuple[str, bool]:
+    """Of the weights as they are now, and whether it has them all: offloaded ones cannot be read."""
+    import xxhash  # a bare GPU machine need not have it
+
+    checksum, whole = xxhash.xxh3_128(), True
+    for name, tensor in [*model.state_dict().items(), *model.named_buffers()]:
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            whole = False
+            continue
+        checksum.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        checksum.update(tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+    return checksum.hexdigest(), whole
+
+
+def runs_other_code(model: Any, trusted: Collection[type]) -> bool:
+    """Whether it has a hook, a replaced `forward`, or a layer of an unknown class that is not `trusted`."""
+    for module in model.modules():
+        code = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's only moves tensors
+            return True
+        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in code):
+            return True
+        if type(module) not in trusted and not type(module).__module__.startswith(
+            ("torch.", "transformers.")
+        ):
+            return True
+    return False
 
 
 def same_weights(ours: WeightSample, theirs: WeightSample) -> bool:

@@ -2,19 +2,38 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
 
-from shear_lmeval.engine import Engine, Job, Request, Tap
+from shear_lmeval.engine import Job, Request, Tap
+from shear_lmeval.engine.engine import Counts
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
+class Stepper(Protocol):
+    """What the driver needs of an engine. `Engine` says what each part does."""
+
+    counts: Counts
+
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def idle_rows(self) -> int: ...
+    @property
+    def unfinished(self) -> list[Job]: ...
+    def session(self, tap: Tap | None = None) -> AbstractContextManager[None]: ...
+    def submit(self, request: Request) -> Job: ...
+    def release(self, job: Job) -> None: ...
+    def step(self) -> list[Job]: ...
+
+
 def drive(
-    engine: Engine,
+    engine: Stepper,
     tap: Tap | None,
     procedures: Mapping[Key, Generator[list[Request], Job, Result]],
     label: str,
@@ -57,8 +76,9 @@ def drive(
         while engine.busy:
             for request in list(islice(spares, engine.idle_rows)):
                 start(spares.pop(request), request)
+            kept = engine.counts.kept
             for job in engine.step():
-                progress.finished += 1
+                progress.finished += engine.counts.kept > kept  # a restored job tells nothing of the pace
                 if job in owners:
                     key = owners.pop(job)
                     if not job.request.keep:
@@ -71,7 +91,7 @@ def drive(
 class Progress:
     """Time left comes from tokens, not samples, since the short samples all finish first."""
 
-    def __init__(self, engine: Engine, total: int, label: str, quiet: bool) -> None:
+    def __init__(self, engine: Stepper, total: int, label: str, quiet: bool) -> None:
         layout = "{desc}: {n_fmt}/{total_fmt} |{bar}| {elapsed}{postfix}"
         self.bar = tqdm(total=total, desc=label, bar_format=layout, disable=quiet, mininterval=1)
         self.finished = 0

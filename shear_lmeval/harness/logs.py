@@ -84,6 +84,8 @@ def summary(totals: Counter[str], voted: bool) -> dict[str, Any]:
     return {
         "samples": totals["samples"],
         "samples_from_cache": totals["cached"],
+        "sequences_from_cache": totals["reused"],
+        "sequences_not_saved": totals["unsaved"],
         "tokens": totals["tokens"],
         "tokens_computed": totals["computed"],
         "ended": {name.removeprefix("ended_"): n for name, n in totals.items() if name.startswith("ended_")},

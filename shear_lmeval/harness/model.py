@@ -9,23 +9,25 @@ from importlib.metadata import version
 from typing import Any, Self
 
 import torch
+from accelerate.utils import gather_object
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
+from shear_lmeval.editing.identity import checkpoint_version, runs_other_code, weights_checksum
 from shear_lmeval.engine import Engine, Job, Request
 from shear_lmeval.engine.architectures import check_architecture
 from shear_lmeval.errors import ShearError, explain, validated
-from shear_lmeval.generation.driver import drive
+from shear_lmeval.generation.driver import Stepper, drive
 from shear_lmeval.generation.question import Question, digest
+from shear_lmeval.generation.resuming import Resuming, Table
 from shear_lmeval.generation.text import Codec
-from shear_lmeval.harness import arguments, logs
-from shear_lmeval.harness.cache import Cache, fingerprint
+from shear_lmeval.harness import arguments, cache, logs
 from shear_lmeval.harness.tasks.backend import running_tasks, running_uncached
 from shear_lmeval.method import Method, edit_scale
 from shear_lmeval.response import Record, Response
-from shear_lmeval.settings import Decoding
+from shear_lmeval.settings import Decoding, Settings
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
@@ -50,18 +52,30 @@ class ShearLM(HFLM):
         if accelerator := getattr(self, "accelerator", None):  # `hf` counts only one machine's GPUs
             self._rank, self._world_size = accelerator.process_index, accelerator.num_processes
         check_architecture(self.model.config, self.max_length)
-        artifact = self._artifact if settings.needs_artifact else None
+        self._loaded_classes = set(map(type, self.model.modules())) if isinstance(pretrained, str) else set()
+        self._cache_file: Table | None = None
+        self._totals: Counter[str] = Counter()
+        self._totals_of: dict[str, Any] = {}  # the tasks of the evaluation that they count
+        self._make_method()
+        logs.log_records_with_samples()
+
+    def use(self, settings: Settings) -> None:
+        """Changes the method, and keeps the loaded model."""
+        if (settings.kv_tokens, settings.draft) != (self.settings.kv_tokens, self.settings.draft):
+            vars(self).pop("engine", None)
+        self.settings, self._artifact = settings, arguments.named_artifact(settings)
+        self._check_artifact(self.config)
+        self._make_method()
+
+    def _make_method(self) -> None:
+        artifact = self._artifact if self.settings.needs_artifact else None
         if artifact:
             artifact.check_weights(self._name, self.model)
         marker = self.think_end_token
         marker = self.tokenizer.decode([marker]) if isinstance(marker, int) else marker
         marker = marker or (self._artifact and self._artifact.info.think_end) or None
         self.codec = Codec(self.tokenizer, self.model, marker, always_thinks=self.think_end_token is not None)
-        self.method = Method(settings, artifact, self.codec)
-        self._cache: Cache | None = None
-        self._totals: Counter[str] = Counter()
-        self._totals_of: dict[str, Any] = {}  # the tasks of the evaluation that they count
-        logs.log_records_with_samples()
+        self.method = Method(self.settings, artifact, self.codec)
 
     @classmethod
     def create_from_arg_obj(
@@ -82,8 +96,11 @@ class ShearLM(HFLM):
         theirs = self._hf_arguments
         arguments.check_known(theirs, config)
         check_architecture(config, theirs.get("max_length") or resolve_max_length(config.get_text_config()))
+        self._check_artifact(config)
+
+    def _check_artifact(self, config: Any) -> None:
         if self.settings.needs_artifact:
-            self._artifact = self._artifact or arguments.own_artifact(self._name, theirs)
+            self._artifact = self._artifact or arguments.own_artifact(self._name, self._hf_arguments)
             self._artifact.check_config(self._name, config)
             edit_scale(self.settings, self._artifact)
 
@@ -99,19 +116,24 @@ class ShearLM(HFLM):
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         if cache_hook.dbdict is not None:
-            self._cache = Cache(
-                cache_hook.dbdict, fingerprint(self, self._hf_arguments, self.method.describe())
-            )
+            self._cache_file = cache.own_table(cache_hook.dbdict)
+
+    def check(self, requests: list[Instance]) -> None:
+        """Raises what this method would of an evaluation's requests, and generates nothing."""
+        generating = [request for request in requests if request.request_type == "generate_until"]
+        if len(generating) < len(requests):
+            self.method.check_scoring()
+        for question in self._questions(generating):
+            next(self.method.procedure(question))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        self._refuse_votes_on_code(requests)
         questions = self._questions(requests)
         logs.warn_of_checkpoint(self.model.generation_config, any(q.sampling.temperature for q in questions))
         keys = [self.method.key(question) for question in questions]
         # Sorted, so that a prompt follows the one that it shares the most with.
         ordered = sorted(zip(keys, questions, strict=True), key=lambda pair: pair[1].prompt)
         work = {key: self.method.procedure(question) for key, question in ordered}
-        records, totals = self._run(work, Record, "Generating", disable_tqdm)
+        records, totals = self._run(work, "Generating", disable_tqdm)
 
         for key, question in dict(ordered).items():
             totals.update(logs.count_sample(records[key], shrunk=question.room() < question.budget))
@@ -131,6 +153,7 @@ class ShearLM(HFLM):
             job = yield [Request(context, given=continuation)]
             return job.logprob, job.is_greedy, [asdict(step) for step in job.notes.steps] if job.notes else []
 
+        self.method.check_scoring()
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
         if (longest := max((len(a) + len(b) - 1 for a, b in pairs), default=0)) > self.max_length:
             raise ShearError(
@@ -141,7 +164,7 @@ class ShearLM(HFLM):
             logger.warning(f"method={self.settings.method} has nothing to vote on in a loglikelihood task.")
         keys = [digest(pair) for pair in pairs]
         work = {key: score(*pair) for pair, key in sorted(zip(pairs, keys, strict=True))}
-        scores, totals = self._run(work, Score, "Scoring", disable_tqdm)
+        scores, totals = self._run(work, "Scoring", disable_tqdm)
         totals.update(logs.count_steps(step for *_, steps in scores.values() for step in steps))
         self._add_totals(totals)
         return [scores[key][:2] for key in keys]
@@ -152,22 +175,19 @@ class ShearLM(HFLM):
         return super().get_model_info() | {"shear": ours | self.method.describe() | totals}
 
     def _questions(self, requests: list[Instance]) -> list[Question]:
+        self._refuse_votes_on_code(requests)
         questions: list[Question] = []
-        repeats: Counter[int] = Counter()
-        samples: Counter[tuple[str | None, str]] = Counter()
         context = self.max_length
-        for i, request in enumerate(requests):
-            repeats[id(request)] += 1
-            again = i > 0 and request is requests[i - 1]
-            if again and request.repeats and repeats[id(request)] > request.repeats and self.world_size > 1:
-                questions.append(questions[-1])  # padding that evens out the processes: generate nothing
+        for i, (request, index) in enumerate(zip(requests, self._sample_indices(requests), strict=True)):
+            if index is None:
+                questions.append(questions[-1])  # so nothing more is generated
                 continue
             text, given = request.args[:2]
             decoding = validated(lambda **kw: Decoding(**normalize_gen_kwargs(kw, self.max_gen_toks)), given)
+            again = i > 0 and request is requests[i - 1]
             prompt = questions[-1].prompt if again else self.tok_encode(text) or [self.prefix_token_id]
             until = [stop for stop in decoding.until if stop]
-            seed = (torch.initial_seed(), samples[request.task_name, text])
-            samples[request.task_name, text] += 1
+            seed = (torch.initial_seed(), index)
             questions.append(
                 Question(
                     self.codec, text, prompt, decoding.max_gen_toks, context, until, decoding.sampling, seed
@@ -175,22 +195,61 @@ class ShearLM(HFLM):
             )
         return questions
 
-    def _run(
-        self, work: dict[str, Any], kind: Any, label: str, quiet: bool
-    ) -> tuple[dict[str, Any], Counter[str]]:
-        """Each procedure's result: from `--use_cache`, or else run, and saved there as it ends."""
-        if running_uncached(self):  # the harness never takes back an earlier run's cache
-            self._cache = None
-        results = self._cache.load(work, kind) if self._cache else {}
-        totals = Counter(cached=len(results))
-        if todo := {key: procedure for key, procedure in work.items() if key not in results}:
-            totals["computed"] -= self.engine.counts.kept
-            for key, result in drive(self.engine, self.method.tap, todo, label, quiet or self.rank != 0):
-                results[key] = result
-                if self._cache:
-                    self._cache.save(key, result)
-            totals["computed"] += self.engine.counts.kept
+    def _sample_indices(self, requests: list[Instance]) -> list[int | None]:
+        """Each request's place among all processes' samples of its prompt, since a task may ask one twice.
+
+        None for the padding that evens out the processes.
+        """
+        repeats: Counter[int] = Counter()
+        asked = []
+        for i, request in enumerate(requests):
+            repeats[id(request)] += 1
+            if not (self.world_size > 1 and request.repeats and repeats[id(request)] > request.repeats):
+                asked.append((request.doc_id or 0, self.rank, i, digest(request.task_name, request.args[0])))
+        indices: list[int | None] = [None] * len(requests)
+        samples: Counter[str] = Counter()
+        for _, rank, i, prompt in sorted(gather_object(asked) if self.world_size > 1 else asked):
+            if rank == self.rank:
+                indices[i] = samples[prompt]
+            samples[prompt] += 1
+        return indices
+
+    def _run(self, work: dict[str, Any], label: str, quiet: bool) -> tuple[dict[str, Any], Counter[str]]:
+        """Each procedure's result, and what it took."""
+        engine: Stepper = self.engine
+        totals: Counter[str] = Counter()
+        if resuming := self._resuming():
+            engine, totals = resuming, resuming.totals
+            work = {key: resuming.counted(procedure) for key, procedure in work.items()}
+        before = engine.counts.kept
+        results = dict(drive(engine, self.method.tap, work, label, quiet or self.rank != 0))
+        totals["computed"] = engine.counts.kept - before
         return results, totals
+
+    def _resuming(self) -> Resuming | None:
+        if running_uncached(self):  # the harness never takes back an earlier run's cache
+            self._cache_file = None
+        if self._cache_file is None:
+            if not self.settings.resume:
+                return None
+            if runs_other_code(self.model, self._loaded_classes):
+                logger.warning("The model has hooks or layers of its own, so no sequence is saved or reused.")
+                return None
+        codec = self.codec
+        text = [self.tokenizer.get_vocab(), codec.special, codec.think_end, codec.always_thinks]
+        return cache.resuming(
+            self.engine, self._cache_file, [self._identity(), text], self.settings, self.method
+        )
+
+    def _identity(self) -> list[Any]:
+        """Changes when the model does. It is taken for each run, as the caller may have trained the model."""
+        checksum, whole = weights_checksum(self.model)
+        # An adapter's scale is in its files, not in its weights.
+        names = filter(None, [self.peft] if whole else [self._name, self.peft, self.delta])
+        subfolder = self._hf_arguments.get("subfolder")
+        files = [(name, checkpoint_version(name, self.revision, subfolder)) for name in names]
+        config = self.model.config.to_dict() | {"_name_or_path": None}
+        return [checksum, files, config, self.mixed_precision_dtype]
 
     def _add_totals(self, totals: Counter[str]) -> Counter[str]:
         """Every process calls this equally often, as the harness asks them all for the same request types."""

@@ -7,6 +7,6 @@ from tests import tiny
 
 @pytest.fixture
 def shear(talker_folder):
-    """Makes the model for the tiny checkpoint, which has an artifact."""
+    """Makes the model for the tiny checkpoint, which has an artifact. It generates afresh unless told."""
     tiny.artifact(talker_folder, edit_size=0.5).save(built_folder(talker_folder))
-    return lambda **arguments: ShearLM(**{"pretrained": talker_folder} | arguments)
+    return lambda **arguments: ShearLM(**{"pretrained": talker_folder, "resume": False} | arguments)

@@ -79,7 +79,7 @@ def test_runs_our_tasks_and_stock_ones_with_no_flag(installed, talker_folder, sh
         [record] = row["shear"]
         assert record["text"] == row["resps"][0][0]
         assert record["tokens"] > 0
-        assert record["steps"][0].keys() == {"token", "c", "alpha", "size"}
+        assert record["steps"][0].keys() == {"token", "c", "alpha", "size", "offset"}
 
 
 def test_two_processes_give_one_processs_samples(installed, talker_folder):
@@ -90,7 +90,8 @@ def test_two_processes_give_one_processs_samples(installed, talker_folder):
         from lm_eval import simple_evaluate, tasks
         from shear_lmeval.paths import shipped
         manager = tasks.TaskManager(None, str(shipped("tasks")), False, {{"repeats": 2}})
-        results = simple_evaluate(model="shear", model_args={{"pretrained": {talker_folder!r}}}, limit=3,
+        arguments = {{"pretrained": {talker_folder!r}, "resume": False}}
+        results = simple_evaluate(model="shear", model_args=arguments, limit=3,
             tasks=["shear_demo"], gen_kwargs={{"temperature": 2.0, "max_gen_toks": 20}}, task_manager=manager)
         if results:
             rows = sorted((row["doc_id"], row["resps"]) for row in results["samples"]["shear_demo"])

@@ -17,7 +17,13 @@ def test_decided_picks_what_all_picks_on_a_real_model():
     for stop in ("all", "decided"):
         torch.manual_seed(0)
         lm = ShearLM(
-            tiny.SMOL, dtype="float32", method="vote", split="paragraph", vote_stop=stop, vote_temperature=0.2
+            tiny.SMOL,
+            dtype="float32",
+            resume=False,
+            method="vote",
+            split="paragraph",
+            vote_stop=stop,
+            vote_temperature=0.2,
         )
         votes[stop] = lm.generate_until(
             asks([lm.apply_chat_template(chat) for chat in chats], max_gen_toks=200)

@@ -69,6 +69,11 @@ class ShearTask(ConfigurableTask):
             )
         if subset := kwargs.get("samples"):
             subset[:] = sorted(set(subset))  # in place: the harness labels the logged rows from this list
+        problems = min(len(subset or self.eval_docs), kwargs.get("limit") or math.inf)
+        if problems < (processes := kwargs.get("world_size", 1)):  # the harness would fail in some of them
+            raise ShearError(
+                f"{self.config.task}: {processes} processes need as many problems, not {problems}."
+            )
         # The request cache would replay another run's settings, repeats or data file.
         super().build_all_requests(**kwargs | {"cache_requests": False})
 
