@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-LARGE_SCORE = 64
-
 
 @dataclass(frozen=True)
 class Profile:
@@ -22,22 +20,15 @@ class Profile:
     rows: int  # more sequences at once gain nothing
     cheap_rows: int  # up to so many, most of a pass's time does not depend on its rows
     tokens: int  # per pass
-    scores: int  # attention scores per pass and layer, which bounds the working memory
+    splits: int  # how many more pieces than tokens a pass's attention is cut into, at most
     pass_cost: float  # of a pass with no tokens, in tokens
     read_cost: float  # of reading as many KV bytes as the weights have, in tokens
-    summed_rows: (
-        int  # up to this many per block, weighted sums beat matrix products; at 0, blocks are kept compact
-    )
 
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(
-            rows=128, cheap_rows=32, tokens=512, scores=2**25, pass_cost=24, read_cost=25, summed_rows=12
-        )
-    return Profile(
-        rows=1024, cheap_rows=256, tokens=2048, scores=2**27, pass_cost=1024, read_cost=200, summed_rows=0
-    )
+        return Profile(rows=128, cheap_rows=32, tokens=512, splits=256, pass_cost=24, read_cost=25)
+    return Profile(rows=1024, cheap_rows=256, tokens=2048, splits=1024, pass_cost=256, read_cost=200)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -62,27 +53,6 @@ def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def upload(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values).to(device, non_blocking=True)
-
-
-def key_dtype(queries: Tensor, keys: Tensor, scale: float) -> torch.dtype:
-    """The type to keep a layer's keys in, given some of its queries and keys as [heads, tokens, d].
-
-    A CPU rounds attention scores to the keys' type. That matters only where scores are large, as in Qwen2's
-    first layer, so such layers keep their keys in float32.
-    """
-    scores = queries.float().reshape(len(keys), -1, keys.shape[2]) @ keys.float().mT * scale
-    return torch.float32 if not keys.is_cuda and scores.abs().max() > LARGE_SCORE else keys.dtype
-
-
-def score_dtype(keys: Tensor) -> torch.dtype:
-    return torch.float32 if keys.is_cuda else keys.dtype
-
-
-def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    if out.dtype == left.dtype:
-        torch.bmm(left, right, out=out)
-    else:  # CUDA returns the float32 sums of 16-bit products
-        out.copy_(torch.bmm(left, right, out_dtype=out.dtype))
 
 
 class PackedLinears:

@@ -1,10 +1,9 @@
 """Guesses a job's next tokens from its own earlier text. A pass checks them, so they change only speed."""
 
 from shear_lmeval.engine.request import Job
-from shear_lmeval.engine.tiles import NARROW
 
 MATCHES = (24, 12, 6, 3, 2)  # lengths of earlier text to look for
-LONGEST = NARROW - 1
+LONGEST = 16
 
 
 class Drafter:

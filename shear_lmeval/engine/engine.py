@@ -46,10 +46,7 @@ class Engine:
         self._profile = profile = device.profile(model.device)
         block_bytes = self._runner.block_bytes()
         capacity = min(int(device.free_bytes(d) * KV_SHARE) // size for d, size in block_bytes.items())
-        heads = model.config.get_text_config().num_attention_heads
-        self._limits = Limits(
-            min(max_rows or profile.rows, profile.rows), profile.tokens, profile.scores // heads
-        )
+        self._limits = Limits(min(max_rows or profile.rows, profile.rows), profile.tokens)
         store = Store(blocks_for(kv_tokens) if kv_tokens else capacity)
         self._scheduler = Scheduler(store, self._limits, self._draft)
         self._drafter = Drafter() if draft else None
@@ -184,10 +181,9 @@ class Engine:
     def _shrink(self) -> None:
         """The device ran out of memory mid-pass: evict everything, and go on with a quarter less."""
         scheduler = self._scheduler
-        if scheduler.limits == Limits(1, 2, scheduler.limits.reads):
+        if scheduler.limits == Limits(1, 2):
             raise ShearError("there is not enough memory to run even one sequence")
         self.counts.evictions += len(scheduler.running)
-        rows, tokens, reads = (limit * 3 // 4 for limit in astuple(scheduler.limits))
-        scheduler.reset(
-            scheduler.store.capacity * 3 // 4, Limits(max(rows, 1), max(tokens, 2), max(reads, 2))
-        )
+        self._runner.free_pools()
+        rows, tokens = (limit * 3 // 4 for limit in astuple(scheduler.limits))
+        scheduler.reset(scheduler.store.capacity * 3 // 4, Limits(max(rows, 1), max(tokens, 2)))

@@ -1,104 +1,66 @@
-"""Index tensors that lay one pass's attention over the KV blocks. Made once, used by every layer.
+"""One pass's attention as a list of work, in one array of integers. Made once, used by every layer.
 
-Attention is two sets of products, block by block (see `tiles`). Between them, each query's scores are
-gathered into one line for the softmax.
+A sequence's blocks are cut into *chunks*. A *pair* is a token and a chunk that it reads, and gives one *part*
+of that token's output. A *tile* is some pairs that read the same blocks, which then come from memory once:
+the tokens of a prompt or a draft, or the forks and repeats that share a prefix.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-import torch
-from torch import Tensor
 
-from shear_lmeval.engine.device import upload
+from shear_lmeval.engine.request import Span
 from shear_lmeval.engine.store import BLOCK
-from shear_lmeval.engine.tiles import Sums, Tiles, deal
 
-SPLIT_GAIN = 4096  # rows of padding that a further softmax call must save
-
-
-@dataclass
-class Lines:
-    """Queries of similar length, which share a softmax call."""
-
-    rows: Tensor  # [tokens * heads * blocks]
-    mask: Tensor  # [tokens, 1, blocks * BLOCK]: 0 or -inf
-    place: slice  # among the rows of all the lines
-
-
-@dataclass
-class Plan:
-    products: list[Tiles | Sums]
-    lines: list[Lines]
-    queries: Tensor  # each row's query
-    weights: Tensor  # each row's place among the lines
-    parts: Tensor  # rows, ordered by query
-    offsets: Tensor  # where each query's parts begin
+# The array begins with the offset of each of these sections, and then its own length.
+(
+    POSITIONS,  # by token
+    STARTS,  # by token, and one more: its first part
+    WRITES,  # (source, target) cells, as block * BLOCK + offset. A source of ~i is this pass's token i
+    TILES,  # (first pair, pairs, offset among the tables, first block, last block)
+    READERS,  # by pair: its token
+    PARTS,  # by pair: its part
+    TABLES,  # each sequence's block ids
+) = range(7)
+SHORTEST_CHUNK = 4  # blocks
 
 
-def make_plan(
-    positions: np.ndarray,
-    table_starts: np.ndarray,
-    tables: np.ndarray,
-    window: int | None,
-    heads: int,
-    kv_heads: int,
-    like: Tensor,
-) -> Plan:
-    """Token i is at `positions[i]`, and its sequence's slots are `tables[table_starts[i]:]`."""
+def make_plan(spans: list[Span], copies: dict[int, int], tile_tokens: int, splits: int) -> np.ndarray:
+    """The plan has at most `splits` more pairs than tokens."""
+    tables = [span.job.blocks for span in spans]
+    lengths = np.array([len(span.tokens) for span in spans])
+    sizes = np.array([len(table) for table in tables])
+    blocks, ends = np.concatenate(tables), np.cumsum(lengths)
+    tokens = np.arange(ends[-1])
+    positions = tokens + np.repeat(np.array([span.start for span in spans]) + lengths - ends, lengths)
+    table = np.repeat(np.cumsum(sizes) - sizes, lengths)
+    newest = positions // BLOCK
 
-    def tensor(array: np.ndarray) -> Tensor:
-        return upload(array, like.device)
+    cells = blocks[table + newest] * BLOCK + positions % BLOCK
+    writes = np.stack([~tokens, cells], 1)
+    if copies:  # their sources may be computed in this very pass
+        fresh = dict(zip(cells.tolist(), writes[:, 0].tolist(), strict=True))
+        writes = np.concatenate([writes, [(fresh.get(old, old), new) for new, old in copies.items()]])
 
-    def count_up(n: int) -> Tensor:
-        return torch.arange(n, device=like.device)
+    chunk = max(SHORTEST_CHUNK, -(-int(newest.sum()) // splits))
+    starts = np.concatenate([[0], np.cumsum(counts := newest // chunk + 1)])
+    reader = np.repeat(tokens, counts)
+    pairs = np.arange(len(reader))
+    first = (pairs - starts[reader]) * chunk
+    last = np.minimum(first + chunk - 1, newest[reader])
 
-    # One pair for each token and each block that it reads.
-    oldest = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
-    first = oldest // BLOCK
-    counts = positions // BLOCK - first + 1
-    starts = np.cumsum(counts) - counts
-    token = np.repeat(np.arange(len(positions)), counts)
-    nth = np.arange(len(token)) - starts[token]
-    slots = tables[(table_starts + first)[token] + nth]
-    products, rows = deal(slots, kv_heads, heads // kv_heads, like.device)  # [pairs, heads]
-
-    head = count_up(heads)
-    lines, line_starts, line_blocks, total = [], np.empty_like(counts), np.empty_like(counts), 0
-    for members in _similar(np.argsort(counts, kind="stable"), counts, heads):
-        blocks = int(counts[members[-1]])
-        pairs = starts[members, None] + np.minimum(np.arange(blocks), counts[members, None] - 1)
-        keys = tensor(first[members, None] * BLOCK) + count_up(blocks * BLOCK)
-        hidden = (keys < tensor(oldest[members, None])) | (keys > tensor(positions[members, None]))
-        mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        place = slice(total, total + len(members) * heads * blocks)
-        lines.append(Lines(rows[tensor(pairs)].mT.flatten(), mask[:, None], place))
-        line_starts[members] = total + np.arange(len(members)) * heads * blocks
-        line_blocks[members] = blocks
-        total = place.stop
-
-    def per_row(start: np.ndarray, step: np.ndarray) -> Tensor:
-        return (tensor(start)[:, None] + head * tensor(step)[:, None]).flatten()
-
-    def scattered(size: int, index: Tensor, values: Tensor) -> Tensor:
-        # Rows that only fill a tile keep index 0: they are computed and never read.
-        return index.new_zeros(size).scatter_(0, index, values)
-
-    rows, size = rows.flatten(), products[-1].rows.stop
-    return Plan(
-        products,
-        lines,
-        queries=scattered(size, rows, per_row(token * heads, np.ones_like(token))),
-        weights=scattered(size, rows, per_row(line_starts[token] + nth, line_blocks[token])),
-        parts=scattered(len(rows), per_row(starts[token] * heads + nth, counts[token]), rows),
-        offsets=per_row(starts * heads, counts),
+    # Sequences share only prefixes, so two pairs that end in the same block read the same blocks.
+    end = blocks[table[reader] + last]
+    parts = np.argsort(end, kind="stable")
+    end = end[parts]
+    heads = np.flatnonzero((pairs - np.searchsorted(end, end)) % tile_tokens == 0)
+    lead = parts[heads]
+    tiles = np.stack(
+        [heads, np.diff(heads, append=len(pairs)), table[reader[lead]], first[lead], last[lead]], 1
     )
 
+    sections = [positions, starts, writes.ravel(), tiles.ravel(), reader[parts], parts, blocks]
+    offsets = np.cumsum([len(sections) + 1, *map(len, sections)])
+    return np.concatenate([offsets, *sections], dtype=np.int32)
 
-def _similar(order: np.ndarray, counts: np.ndarray, heads: int) -> list[np.ndarray]:
-    """Splits tokens, sorted by their block counts, wherever that saves enough padding."""
-    saved = np.arange(1, len(order) + 1) * (counts[order[-1]] - counts[order]) * heads
-    cut = int(saved.argmax()) + 1
-    if saved[cut - 1] < SPLIT_GAIN:
-        return [order]
-    return _similar(order[:cut], counts, heads) + _similar(order[cut:], counts, heads)
+
+def section(plan: np.ndarray, name: int) -> np.ndarray:
+    return plan[plan[name] : plan[name + 1]]

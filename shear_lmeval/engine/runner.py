@@ -12,68 +12,91 @@ from torch import Tensor
 
 from shear_lmeval.engine import attention, device, sampler
 from shear_lmeval.engine.architectures import decoder_layers
-from shear_lmeval.engine.request import Job, Request, Sampling, Span, Tap
-from shear_lmeval.engine.store import Store
+from shear_lmeval.engine.plan import POSITIONS, make_plan, section
+from shear_lmeval.engine.request import Sampling, Span, Tap
+from shear_lmeval.engine.store import Pool, Store
 
 
 class Runner:
     def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
         self.model, self._autocast = model, autocast
         self.device: torch.device = model.device
-        self._key_dtypes: dict[int, torch.dtype] = {}
         self._packed = device.PackedLinears()
+        self._pools: list[Pool] = []
+        with self._attention(attention.SURVEY):
+            self._forward(np.zeros((2, 1), np.int64), [0], add_pool=self._pools.append)
+        config = model.config.get_text_config()
+        group = config.num_attention_heads // getattr(
+            config, "num_key_value_heads", config.num_attention_heads
+        )
+        homes = {pool.blocks.device for pool in self._pools}
+        self._tile_tokens = max(1, min(attention.kernels(home).TILE_ROWS for home in homes) // group)
+        self._splits = min(device.profile(home).splits for home in homes)
 
     @contextmanager
     def attached(self, tap: Tap | None) -> Iterator[None]:
         """Puts our attention, packed weights and the tap into the model, and takes them out again."""
-        with ExitStack() as undo:
-            config = self.model.config.get_text_config()
-            undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = attention.NAME
+        layers = decoder_layers(self.model)
+        with self._attention(attention.NAME), ExitStack() as undo:
+            undo.callback(self.free_pools)
             for module, forward in () if self._autocast else self._packed.forwards(self.model):
                 vars(module)["forward"] = forward
                 undo.callback(vars(module).pop, "forward")
-            if tap:
-                for layer in tap.layers:
-                    hook = partial(_tap_input, tap, layer)
-                    undo.enter_context(decoder_layers(self.model)[layer].register_forward_pre_hook(hook))
+            for layer, pool in zip(layers, self._pools, strict=True):
+                undo.enter_context(
+                    layer.register_forward_pre_hook(partial(_give_pool, pool), with_kwargs=True)
+                )
+            for number in tap.layers if tap else ():
+                undo.enter_context(layers[number].register_forward_pre_hook(partial(_tap_input, tap, number)))
             yield
 
     def block_bytes(self) -> Counter[torch.device]:
-        """What one KV block takes on each device, seen in a short first pass."""
-        tokens = list(range(16))
-        store, job = Store(1), Job(Request(tokens, max_tokens=1), tokens)
-        job.blocks = store.extend(job.blocks, 1)
-        with self.attached(None):
-            self.run([Span(job, 0, tokens)], store)
+        """What one KV block takes on each device."""
         sizes: Counter[torch.device] = Counter()
-        for pool in (pool for pools in store.pools.values() for pool in pools):
-            sizes[pool.device] += pool.nbytes
+        for pool in self._pools:
+            sizes[pool.blocks.device] += pool.blocks.shape[1] * pool.blocks.itemsize
         return sizes
+
+    def free_pools(self) -> None:
+        for pool in self._pools:
+            pool.clear()
 
     @torch.inference_mode()
     def run(self, spans: list[Span], store: Store) -> tuple[list[int], list[float]]:
         """For each position that needs logits: the token chosen, and the given token's log-probability."""
-        if not device.profile(self.device).summed_rows:
-            store.compact(np.concatenate([span.job.blocks for span in spans]))
-        batch = attention.Batch(spans, store, self._key_dtypes)
-        wanted = [
-            i
-            for span, end in zip(spans, batch.ends.tolist(), strict=True)
-            for i in range(end - span.logits, end)
-        ]
-        inputs = np.stack([[token for span in spans for token in span.tokens], batch.positions])
+        for pool in self._pools:
+            pool.grow(store.size)
+        plan, store.copies = make_plan(spans, store.copies, self._tile_tokens, self._splits), {}
+        tokens, wanted = list[int](), list[int]()
+        for span in spans:
+            tokens += span.tokens
+            wanted += range(len(tokens) - span.logits, len(tokens))
+        inputs = np.stack([tokens, section(plan, POSITIONS)])
+        logits = self._forward(inputs, wanted, plan=device.upload(plan, attention.home(self.device)))
+        return self._choose(spans, logits) if wanted else ([], [])
+
+    @contextmanager
+    def _attention(self, name: str) -> Iterator[None]:
+        config = self.model.config.get_text_config()
+        theirs, config._attn_implementation = config._attn_implementation, name
+        try:
+            yield
+        finally:
+            config._attn_implementation = theirs
+
+    @torch.inference_mode()
+    def _forward(self, inputs: np.ndarray, wanted: list[int], **extras: Any) -> Tensor:
         tokens, positions = self._tensor(inputs).split(1)
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
-            logits = self.model(
+            output = self.model(
                 input_ids=tokens,
                 position_ids=positions,
                 use_cache=False,
                 # Not a tensor: accelerate would move that to the first device, and it indexes on the last.
                 logits_to_keep=np.array(wanted) if wanted else 1,
-                batch=batch,
-            ).logits[0]
-        return self._choose(spans, logits.to(self.device)) if wanted else ([], [])
+                **extras,
+            )
+        return output.logits[0].to(self.device)
 
     def _choose(self, spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
         draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
@@ -111,6 +134,10 @@ class Runner:
 
     def _tensor(self, values: Any) -> Tensor:
         return device.upload(values, self.device)
+
+
+def _give_pool(pool: Pool, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"pool": pool.address}
 
 
 def _tap_input(tap: Tap, layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

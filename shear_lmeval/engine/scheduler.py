@@ -17,7 +17,6 @@ ADMIT_BELOW = 0.8  # of the store: the rest is room for running jobs to grow
 class Limits:
     rows: int
     tokens: int  # per pass
-    reads: int  # (token, earlier token) pairs per pass
 
 
 class Scheduler:
@@ -28,17 +27,17 @@ class Scheduler:
         self.running: list[Job] = []  # oldest first
         self.kept: list[Job] = []  # finished, and holding blocks for their forks
         self.evictions = 0
-        self._tokens = self._reads = 0  # left in this pass
+        self._tokens = 0  # left in this pass
 
     def schedule(self) -> list[Span]:
-        self._tokens, self._reads = self.limits.tokens, self.limits.reads
+        self._tokens = self.limits.tokens
         spans: list[Span] = []
         evictions = self.evictions
-        while len(spans) < len(self.running) and self._reads > 0:
+        while len(spans) < len(self.running):
             span = self._span(self.running[len(spans)])
             if self._reserve(span):
                 spans.append(span)
-        while self.waiting and min(self._tokens, self._reads) > 1 and len(self.running) < self.limits.rows:
+        while self.waiting and self._tokens > 1 and len(self.running) < self.limits.rows:
             if (spans and self.evictions > evictions) or not self._admit(spans[-1] if spans else None):
                 break
             span = self._span(self.running[-1])
@@ -77,7 +76,7 @@ class Scheduler:
         self.store, self.limits = Store(capacity), limits
 
     def _span(self, job: Job) -> Span:
-        room = max(1, min(self._tokens, self._reads // len(job.tokens)))
+        room = max(1, self._tokens)
         tokens = job.tokens[job.computed : min(job.to_feed, job.computed + room)]
         if job.computed + len(tokens) == len(job.tokens):
             spare = min(room - len(tokens), job.tokens_left - 1)
@@ -85,7 +84,6 @@ class Scheduler:
         span = Span(job, job.computed, tokens)
         # A job's first token is free, so that prompts never starve the others.
         self._tokens -= len(tokens) - 1
-        self._reads -= len(tokens) * span.end
         return span
 
     def _reserve(self, span: Span) -> bool:

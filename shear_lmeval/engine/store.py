@@ -1,6 +1,7 @@
 """The KV cache: fixed-size blocks that jobs share by reference."""
 
 import heapq
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,21 +17,23 @@ def blocks_for(tokens: int) -> int:
 
 
 class Store:
-    """Jobs hold block ids. `slots` says where each block lies, so that blocks can move."""
+    """Who holds each block."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # blocks
         self.used = 0
-        self.slots = np.empty(0, np.int64)
         self.copies: dict[int, int] = {}  # token cells (block * BLOCK + offset) to fill in the next pass
-        # By layer: keys as [slots, heads, width, BLOCK], and values as [slots, heads, BLOCK, width].
-        self.pools: dict[int, list[Tensor]] = {}
         self._holders = np.empty(0, np.int64)
-        self._free: list[tuple[int, int]] = []  # (slot, block): the lowest slot is taken first
+        self._free: list[int] = []  # the lowest is taken first
 
     @property
     def free(self) -> int:
         return self.capacity - self.used
+
+    @property
+    def size(self) -> int:
+        """How many blocks the pools must have room for."""
+        return len(self._holders)
 
     def extend(self, blocks: np.ndarray, tokens: int) -> np.ndarray:
         """`blocks`, with new ones added until `tokens` fit."""
@@ -38,8 +41,10 @@ class Store:
         if count <= 0:
             return blocks
         if count > len(self._free):
-            self._grow(max(self.used + count, min(self.capacity, len(self.slots) * 2 + 8)))
-        new = [heapq.heappop(self._free)[1] for _ in range(count)]
+            size = max(self.used + count, min(self.capacity, self.size * 2 + 8))
+            self._free += range(self.size, size)  # still a heap
+            self._holders = np.pad(self._holders, (0, size - self.size))
+        new = [heapq.heappop(self._free) for _ in range(count)]
         self._holders[new] = 1
         self.used += count
         return np.concatenate([blocks, new])
@@ -57,49 +62,29 @@ class Store:
     def release(self, blocks: np.ndarray) -> None:
         self._holders[blocks] -= 1
         for block in blocks[self._holders[blocks] == 0].tolist():
-            heapq.heappush(self._free, (int(self.slots[block]), block))
+            heapq.heappush(self._free, block)
             self.used -= 1
 
-    def compact(self, live: np.ndarray) -> None:
-        """Attention reads a leading run of slots in place, so move `live` there once gaps have opened."""
-        is_live = np.zeros(len(self.slots), bool)
-        is_live[self.slots[live]] = True
-        count = int(is_live.sum())
-        strays = np.flatnonzero(is_live[count:]) + count
-        if not len(strays) or strays[-1] < count * 1.1:
-            return
-        gaps = np.flatnonzero(~is_live[:count])
-        old, new = np.concatenate([strays, gaps]), np.concatenate([gaps, strays])
-        block_at = np.argsort(self.slots)
-        held = self._holders[block_at[old]] > 0
-        for pool in (pool for pools in self.pools.values() for pool in self._grown(pools)):
-            source, target = (torch.as_tensor(slots[held], device=pool.device) for slots in (old, new))
-            pool.index_copy_(0, target, pool.index_select(0, source))
-        self.slots[block_at[old]] = new
-        self._free = sorted((int(self.slots[block]), block) for _, block in self._free)
 
-    def pools_for(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """One layer's keys and values, made to suit these [tokens, heads, width] ones."""
-        if layer not in self.pools:
-            _, heads, width = key.shape
-            self.pools[layer] = [
-                key.new_zeros(0, heads, width, BLOCK),
-                value.new_zeros(0, heads, BLOCK, width),
-            ]
-        return self._grown(self.pools[layer])
+@dataclass
+class Pool:
+    """One layer's blocks. Kernels find them through `address`, a tensor that stays where it is."""
 
-    def _grown(self, pools: list[Tensor]) -> list[Tensor]:
-        """Each tensor grows on its own, so that growth never needs the whole cache twice."""
-        for i, pool in enumerate(pools):
-            if len(pool) < len(self.slots):
-                # Masked cells still enter the products, so they must be finite.
-                pools[i] = zeros((len(self.slots), *pool.shape[1:]), pool)
-                pools[i][: len(pool)] = pool
-        return pools
+    blocks: Tensor  # [blocks, elements]
+    address: Tensor
 
-    def _grow(self, size: int) -> None:
-        new = np.arange(len(self.slots), size)
-        self.slots = np.concatenate([self.slots, new])
-        self._holders = np.concatenate([self._holders, np.zeros_like(new)])
-        for block in new.tolist():
-            heapq.heappush(self._free, (block, block))
+    def grow(self, size: int) -> None:
+        if size > len(self.blocks):
+            # Masked cells still enter the products, so they must be finite.
+            grown = zeros((size, self.blocks.shape[1]), self.blocks)
+            grown[: len(self.blocks)] = self.blocks
+            self.blocks = grown
+            self.address.fill_(grown.data_ptr())
+
+    def clear(self) -> None:
+        self.blocks = self.blocks.new_empty(0, self.blocks.shape[1])
+
+    @classmethod
+    def empty(cls, elements: int, dtype: torch.dtype, device: torch.device) -> "Pool":
+        blocks = torch.empty(0, elements, dtype=dtype, device=device)
+        return cls(blocks, torch.zeros((), dtype=torch.int64, device=device))

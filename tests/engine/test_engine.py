@@ -118,10 +118,9 @@ def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
         rows=8,
         cheap_rows=4,
         tokens=rng.choice([7, 100, 999]),
-        scores=rng.choice([9999, 2**25]),
+        splits=[1, 3, 999][seed % 3],
         pass_cost=99,
         read_cost=1,
-        summed_rows=[0, 2, 18][seed % 3],
     )
     monkeypatch.setattr(device, "profile", lambda _: small)
     engine = Engine(llama, max_rows=rng.choice([3, None]), kv_tokens=rng.choice([576, 704, None]))

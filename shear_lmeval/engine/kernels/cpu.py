@@ -1,0 +1,289 @@
+"""Attention on a CPU, compiled by Numba and run on torch's threads. All sums are in float32.
+
+A pool is [blocks, KV heads, keys and values]: keys as [width, BLOCK], then values as [BLOCK, padded width].
+So in both products, a line of the matrix fills the lanes.
+"""
+
+import ctypes
+import math
+import struct
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numba import cfunc, njit, types
+from torch import Tensor
+
+from shear_lmeval.engine.kernels import lanes
+from shear_lmeval.engine.kernels.lanes import at, between, exp2, fma, full, load, pointer, store
+from shear_lmeval.engine.plan import PARTS, POSITIONS, READERS, STARTS, TABLES, TILES, WRITES
+from shear_lmeval.engine.store import BLOCK
+
+ELEMENTS = {torch.float32: types.float32, torch.bfloat16: lanes.BFLOAT16, torch.float16: lanes.FLOAT16}
+TILE_ROWS = 96  # (token, query head) pairs that go through a block together
+LOG2_E = math.log2(math.e)
+WRITE, READ, MERGE = range(3)
+
+_jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+# Part of torch's stable C interface. Numba's own threads would fight torch's for the cores.
+_library = next(p for p in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*") if p.suffix != ".lib")
+_parallel_for = ctypes.CDLL(str(_library)).torch_parallel_for
+_parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+_Arguments = ctypes.c_int64 * 18
+
+
+def block_size(kv_heads: int, width: int) -> int:
+    return kv_heads * BLOCK * (width + _padded(width))
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pool: Tensor,
+    plan: Tensor,
+    scale: float,
+    window: int,
+    cap: float,
+) -> Tensor:
+    tokens, heads, width = query.shape
+    inputs = query.float().contiguous(), key.contiguous(), value.contiguous()
+    output, padded = torch.empty(query.shape, dtype=torch.float32), _padded(width)
+    parts = torch.empty(int(plan[PARTS + 1] - plan[PARTS]), heads, padded + 16, dtype=torch.float32)
+    addresses = (tensor.data_ptr() for tensor in (*inputs, plan, parts, output))
+    sizes = tokens, heads, key.shape[1], width, padded, window
+    arguments = _Arguments(
+        0, 0, *struct.unpack("2q", struct.pack("2d", scale, cap)), int(pool), *addresses, *sizes
+    )
+    kernel, threads = _kernel(key.dtype).address, torch.get_num_threads()
+    for phase in (WRITE, READ, MERGE):
+        arguments[:2] = phase, 0
+        _parallel_for(0, threads, 1, kernel, arguments)
+    return output.to(value.dtype)
+
+
+def _padded(width: int) -> int:
+    return -(-width // BLOCK) * BLOCK
+
+
+@cache
+def _kernel(dtype: torch.dtype) -> Any:
+    """What each thread runs. Numba keeps the machine code on disk."""
+    element = np.dtype(ELEMENTS[dtype].name).type
+
+    @cfunc(types.void(types.int64, types.int64, types.int64), cache=True, error_model="numpy")
+    def kernel(_: int, __: int, address: int) -> None:
+        a, reals = pointer(address, np.int64), pointer(address, np.float64)
+        phase, counter, scale, cap, pool = a[0], at(a, 1), reals[2], reals[3], pointer(a[4], element)
+        query, key, value = pointer(a[5], np.float32), pointer(a[6], element), pointer(a[7], element)
+        plan, parts, output = pointer(a[8], np.int32), pointer(a[9], np.float32), pointer(a[10], np.float32)
+        tokens, shape, window = a[11], (a[12], a[13], a[14], a[15]), a[16]
+        if phase == WRITE:
+            _write(counter, plan, shape, pool, key, value)
+        elif phase == READ:
+            _read(counter, plan, shape, pool, query, parts, scale, window, cap)
+        else:
+            _merge(counter, plan, shape, parts, output, tokens)
+
+    return kernel
+
+
+@_jit
+def _write(counter: Any, plan: Any, shape: Any, pool: Any, key: Any, value: Any) -> None:
+    _, kv_heads, width, padded = shape
+    size, writes, count = BLOCK * (width + padded), at(plan, plan[WRITES]), plan[WRITES + 1] - plan[WRITES]
+    while True:
+        first = lanes.take_number(counter) * 16
+        if first >= count:
+            return
+        for i in range(first, min(first + 16, count), 2):
+            source, (block, offset) = writes[i], divmod(writes[i + 1], BLOCK)
+            for head in range(kv_heads):
+                if source < 0:
+                    start = (~source * kv_heads + head) * width
+                    keys, step, values = at(key, start), 1, at(value, start)
+                else:
+                    start = (source // BLOCK * kv_heads + head) * size
+                    keys, step = at(pool, start + source % BLOCK), BLOCK
+                    values = at(pool, start + width * BLOCK + source % BLOCK * padded)
+                target = at(pool, (block * kv_heads + head) * size)
+                for d in range(width):
+                    target[d * BLOCK + offset] = keys[d * step]
+                for d in range(width):
+                    target[width * BLOCK + offset * padded + d] = values[d]
+
+
+@_jit
+def _read(
+    counter: Any,
+    plan: Any,
+    shape: Any,
+    pool: Any,
+    query: Any,
+    parts: Any,
+    scale: float,
+    window: int,
+    cap: float,
+) -> None:
+    """Each tile and KV head in turn, with a running softmax. Scores are in bits."""
+    heads, kv_heads, width, padded = shape
+    group, size = heads // kv_heads, BLOCK * (width + padded)
+    most = max(TILE_ROWS, group)
+    scratch = np.empty(most * (2 * padded + 2 * BLOCK + 2) + 16, np.float32)
+    queries = pointer((scratch.ctypes.data + 63) // 64 * 64, np.float32)
+    sums = at(queries, most * padded)
+    scores = at(sums, most * padded)
+    totals = at(scores, most * BLOCK)
+    peaks, positions = at(totals, most * BLOCK), np.empty(most, np.int64)
+    factor = np.float32(scale * (2 * LOG2_E / cap if cap else LOG2_E))
+
+    while True:
+        task = lanes.take_number(counter)
+        if task >= (plan[TILES + 1] - plan[TILES]) // 5 * kv_heads:
+            break
+        tile, head = at(plan, plan[TILES] + task // kv_heads * 5), task % kv_heads
+        pair, count, table = tile[0], tile[1], at(plan, plan[TABLES] + tile[2])
+        rows, oldest, newest = count * group, 2**31, 0
+        for i in range(count):
+            token = plan[plan[READERS] + pair + i]
+            position = plan[plan[POSITIONS] + token]
+            oldest, newest = min(oldest, position - window + 1), max(newest, position)
+            source = at(query, (token * heads + head * group) * width)
+            for g in range(group):
+                row = i * group + g
+                positions[row], peaks[row] = position, -1e30
+                store(totals, row * BLOCK, full(0))
+                for d in range(0, padded, BLOCK):
+                    store(sums, row * padded + d, full(0))
+                for d in range(width):
+                    queries[row * padded + d] = source[g * width + d] * factor
+
+        for block in range(max(tile[3], oldest // BLOCK), tile[4] + 1):
+            keys = at(pool, (table[block] * kv_heads + head) * size)
+            values = at(keys, width * BLOCK)
+            following = at(pool, (table[min(block + 1, tile[4])] * kv_heads + head) * size)
+            for row in range(rows):
+                store(scores, row * BLOCK, full(0))
+            _add_product(scores, BLOCK, queries, padded, rows, keys, BLOCK, width, values)
+            for row in range(rows):
+                line, last = load(scores, row * BLOCK), positions[row] - block * BLOCK
+                if cap:  # cap * tanh(score / cap)
+                    line = (1 - 2 / (exp2(line) + 1)) * (cap * LOG2_E)
+                line = between(line, last - window + 1, last)
+                top = lanes.peak(line)
+                if top > peaks[row]:
+                    shrink, peaks[row] = exp2(peaks[row] - top), top
+                    store(totals, row * BLOCK, load(totals, row * BLOCK) * shrink)
+                    for d in range(row * padded, (row + 1) * padded, BLOCK):
+                        store(sums, d, load(sums, d) * shrink)
+                line = exp2(line - peaks[row])
+                store(scores, row * BLOCK, line)
+                store(totals, row * BLOCK, load(totals, row * BLOCK) + line)
+            live = min(BLOCK, newest + 1 - block * BLOCK)
+            for d in range(0, padded, BLOCK):
+                _add_product(
+                    at(sums, d),
+                    padded,
+                    scores,
+                    BLOCK,
+                    rows,
+                    at(values, d),
+                    padded,
+                    live,
+                    at(following, d * BLOCK),
+                )
+
+        for row in range(rows):
+            part = plan[plan[PARTS] + pair + row // group] * heads + head * group + row % group
+            target = at(parts, part * (padded + 16))
+            for d in range(0, padded, BLOCK):
+                store(target, d, load(sums, row * padded + d))
+            target[padded], target[padded + 1] = peaks[row], lanes.total(load(totals, row * BLOCK))
+    scratch[0] = 0  # Numba frees an array after its last use, and knows nothing of the pointers
+
+
+@_jit
+def _merge(counter: Any, plan: Any, shape: Any, parts: Any, output: Any, tokens: int) -> None:
+    heads, _, width, padded = shape
+    starts, step = at(plan, plan[STARTS]), heads * (padded + 16)
+    line = np.empty(BLOCK, np.float32)
+    while True:
+        token = lanes.take_number(counter)
+        if token >= tokens:
+            return
+        real = token < plan[POSITIONS + 1] - plan[POSITIONS]  # or padding
+        first, count = (starts[token], starts[token + 1] - starts[token]) if real else (0, 1)
+        for head in range(heads):
+            part, top = at(parts, (first * heads + head) * (padded + 16)), np.float32(-1e30)
+            for i in range(count):
+                top = max(top, part[i * step + padded])
+            for d in range(0, width, BLOCK):
+                mixed, total = full(0), full(0)
+                for i in range(count):
+                    weight = exp2(part[i * step + padded] - top)
+                    mixed = fma(weight, load(part, i * step + d), mixed)
+                    total = fma(weight, part[i * step + padded + 1], total)
+                store(pointer(line.ctypes.data, np.float32), 0, mixed / total)
+                for lane in range(min(BLOCK, width - d)):
+                    output[(token * heads + head) * width + d + lane] = line[lane]
+
+
+@_jit
+def _add_product(
+    out: Any,
+    out_step: int,
+    left: Any,
+    left_step: int,
+    rows: int,
+    right: Any,
+    step: int,
+    depth: int,
+    ahead: Any,
+) -> None:
+    """out[rows, lanes] += left[rows, depth] @ right[depth, lanes], while `ahead` comes from memory."""
+    while rows:
+        operands = out, out_step, left, left_step, right, step, depth, ahead
+        # Each call has a constant height, so that its sums stay in registers.
+        if rows >= 6:
+            done = _add_rows(6, *operands)
+        elif rows == 4:
+            done = _add_rows(4, *operands)
+        elif rows >= 3:
+            done = _add_rows(3, *operands)
+        elif rows == 2:
+            done = _add_rows(2, *operands)
+        else:
+            done = _add_rows(1, *operands)
+        out, left, rows = at(out, done * out_step), at(left, done * left_step), rows - done
+
+
+@_inline
+def _add_rows(
+    rows: int,
+    out: Any,
+    out_step: int,
+    left: Any,
+    left_step: int,
+    right: Any,
+    step: int,
+    depth: int,
+    ahead: Any,
+) -> int:
+    a = b = c = d = e = f = full(0)
+    for i in range(depth):
+        lanes.prefetch(ahead, i * BLOCK)
+        line = load(right, i * step)
+        a = fma(left[i], line, a)
+        b = fma(left[left_step + i], line, b) if rows > 1 else b
+        c = fma(left[2 * left_step + i], line, c) if rows > 2 else c
+        d = fma(left[3 * left_step + i], line, d) if rows > 3 else d
+        e = fma(left[4 * left_step + i], line, e) if rows > 4 else e
+        f = fma(left[5 * left_step + i], line, f) if rows > 5 else f
+    sums = a, b, c, d, e, f
+    for row in range(rows):
+        store(out, row * out_step, load(out, row * out_step) + sums[row])
+    return rows

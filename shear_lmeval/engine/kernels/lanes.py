@@ -1,0 +1,158 @@
+"""A vector of 64 floats for Numba, whose own vectoriser will not keep running sums in registers.
+
+These are LLVM's portable vector operations, which it splits to suit the CPU at hand.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic, models, overload, register_model
+
+WIDTH = 64
+# Numba has no 16-bit floats, so these integer types stand for them.
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+
+_INT = ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(_INT, WIDTH)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+LANES = _Lanes("lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(get_or_insert_function(builder.module, kind, f"llvm.{name}"), args, **flags)
+
+
+def _lanewise(result: Any, emit: Callable[..., Any]) -> Any:
+    """A function of lanes. A number among its arguments stands for that number in every lane."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def spread(value: Any, kind: Any) -> Any:
+            number = context.cast(builder, value, kind, types.float32)
+            first = builder.insert_element(_FLOATS(ir.Undefined), number, _INT(0))
+            return builder.shuffle_vector(first, first, _INTS(None))
+
+        pairs = zip(args, signature.args, strict=True)
+        return emit(builder, *(value if kind == LANES else spread(value, kind) for value, kind in pairs))
+
+    by_arity = [
+        lambda _, x: (result(x), codegen),
+        lambda _, x, y: (result(x, y), codegen),
+        lambda _, x, y, z: (result(x, y, z), codegen),
+    ]
+    return intrinsic(by_arity[emit.__code__.co_argcount - 2])
+
+
+def _exp2(builder: Any, x: Any) -> Any:
+    """To float32's precision, for x up to 127. Below -126 it is 0."""
+    x = builder.select(builder.fcmp_ordered("<", x, _FLOATS(-127.0)), _FLOATS(-127.0), x)
+    whole = _call(builder, "rint.v64f32", _FLOATS, x)
+    rest, series = builder.fsub(x, whole), _FLOATS(1.5353362e-4)
+    for term in (1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 2.4022648e-1, 6.9314720e-1, 1.0):
+        series = _call(builder, "fmuladd.v64f32", _FLOATS, series, rest, _FLOATS(term))
+    power = builder.shl(builder.add(builder.fptosi(whole, _INTS), _INTS(127)), _INTS(23))
+    return builder.fmul(series, builder.bitcast(power, _FLOATS))
+
+
+def _between(builder: Any, x: Any, low: Any, high: Any) -> Any:
+    """-inf outside lanes `low` to `high`, inclusive."""
+    lane = _FLOATS([float(i) for i in range(WIDTH)])
+    inside = builder.and_(builder.fcmp_ordered(">=", lane, low), builder.fcmp_ordered("<=", lane, high))
+    return builder.select(inside, x, _FLOATS(float("-inf")))
+
+
+full = _lanewise(LANES, lambda _, x: x)
+fma = _lanewise(LANES, lambda b, x, y, z: _call(b, "fmuladd.v64f32", _FLOATS, x, y, z))
+exp2 = _lanewise(LANES, _exp2)
+between = _lanewise(LANES, _between)
+peak = _lanewise(
+    types.float32, lambda b, x: _call(b, "vector.reduce.fmax.v64f32", ir.FloatType(), x, fastmath=["nnan"])
+)
+total = _lanewise(
+    types.float32,
+    lambda b, x: _call(
+        b, "vector.reduce.fadd.v64f32", ir.FloatType(), ir.FloatType()(0), x, fastmath=["reassoc"]
+    ),
+)
+
+
+def _define(symbol: Any, instruction: str) -> None:
+    apply = _lanewise(LANES, lambda builder, x, y: getattr(builder, instruction)(x, y))
+    overload(symbol)(lambda x, y: (lambda x, y: apply(x, y)) if LANES in (x, y) else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    kind = types.CPointer(dtype.dtype)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), codegen
+
+
+@intrinsic
+def at(_: Any, base: Any, offset: Any) -> Any:
+    return base(base, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def load(_: Any, base: Any, offset: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = ir.HalfType() if base.dtype == FLOAT16 else context.get_value_type(base.dtype)
+        place = builder.bitcast(builder.gep(args[0], args[1:]), ir.VectorType(element, WIDTH).as_pointer())
+        raw = builder.load(place, align=2)
+        if base.dtype == BFLOAT16:
+            return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS(16)), _FLOATS)
+        return builder.fpext(raw, _FLOATS) if base.dtype == FLOAT16 else raw
+
+    return LANES(base, types.int64), codegen
+
+
+@intrinsic
+def store(_: Any, base: Any, offset: Any, value: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(
+            args[2], builder.bitcast(builder.gep(args[0], args[1:2]), _FLOATS.as_pointer()), align=4
+        )
+
+    return types.void(types.CPointer(types.float32), types.int64, LANES), codegen
+
+
+@intrinsic
+def prefetch(_: Any, base: Any, offset: Any) -> Any:
+    """Starts to fetch what `load` would read."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.bitcast(builder.gep(args[0], args[1:]), ir.IntType(8).as_pointer())
+        for line in range(0, WIDTH * base.dtype.bitwidth // 8, 64):
+            place = builder.gep(start, [_INT(line)])
+            _call(builder, "prefetch.p0", ir.VoidType(), place, _INT(0), _INT(3), _INT(1))
+
+    return types.void(base, types.int64), codegen
+
+
+@intrinsic
+def take_number(_: Any, counter: Any) -> Any:
+    """Counts up atomically, and returns the count before."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), codegen
