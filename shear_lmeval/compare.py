@@ -1,5 +1,6 @@
 """From a model to a leaderboard: every method on one loaded model, under one protocol."""
 
+import gc
 import logging
 import re
 import tempfile
@@ -18,6 +19,7 @@ from shear_lmeval.harness.arguments import named_artifact, split_arguments
 from shear_lmeval.harness.cache import HARMLESS, without
 from shear_lmeval.harness.model import ShearLM
 from shear_lmeval.harness.runs import Evaluation, parse_pairs
+from shear_lmeval.report import page
 from shear_lmeval.settings import Decoding, Settings
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
@@ -107,6 +109,7 @@ def compare(
     if unbuilt:
         logger.warning(f"{unbuilt[0].name} needs an artifact, so this comes first: {options.command}")
         pipeline.build(options, built_folder(options.model), device, max_batch_size, model=lm.model)
+        gc.collect()  # the build's engine, whose memory ours will want
         lm.barrier()
     for number, (row, folder) in enumerate(zip(rows, folders, strict=True), 1):
         if lm.rank == 0:
@@ -131,6 +134,8 @@ def _build_options(shared: dict[str, Any], given: dict[str, Any]) -> BuildOption
 
 
 def _check_output(folder: Path) -> None:
+    if (index := folder / "index.html").is_file() and not page.is_ours(index):
+        raise ShearError(f"the report would replace {index}: choose another --output")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -56,6 +56,7 @@ def compare(
     """
     from shear_lmeval import compare as comparison  # torch takes seconds to import
     from shear_lmeval.harness.runs import Evaluation, parse_pairs
+    from shear_lmeval.report import write_report
 
     shared, for_tasks = parse_pairs("--model-args", model_args), parse_pairs("--metadata", metadata)
     if misplaced := shared.keys() & OWN_OPTIONS:
@@ -86,8 +87,6 @@ def compare(
         max_batch_size,
     )
     if folders:
-        from shear_lmeval.report import write_report
-
         typer.echo(write_report(folders, output))
 
 

@@ -65,7 +65,7 @@ def runs_other_code(model: Any, trusted: Collection[type]) -> bool:
         code = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's only moves tensors
             return True
-        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in code):
+        if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in code):
             return True
         if type(module) not in trusted and not type(module).__module__.startswith(
             ("torch.", "transformers.")

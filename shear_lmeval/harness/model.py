@@ -1,5 +1,6 @@
 """`--model shear`. It loads and tokenises as `--model hf` does, and runs on our engine."""
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Generator
@@ -62,7 +63,8 @@ class ShearLM(HFLM):
     def use(self, settings: Settings) -> None:
         """Changes the method, and keeps the loaded model."""
         if (settings.kv_tokens, settings.draft) != (self.settings.kv_tokens, self.settings.draft):
-            vars(self).pop("engine", None)
+            self.__dict__.pop("engine", None)
+            gc.collect()  # the next engine sizes itself by the free memory
         self.settings, self._artifact = settings, arguments.named_artifact(settings)
         self._check_artifact(self.config)
         self._make_method()

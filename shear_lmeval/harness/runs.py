@@ -76,7 +76,7 @@ class Evaluation:
             raise _Rehearsed
 
         stand_in = copy.copy(lm)
-        vars(stand_in).update(generate_until=check, loglikelihood=check, loglikelihood_rolling=check)
+        stand_in.__dict__.update(generate_until=check, loglikelihood=check, loglikelihood_rolling=check)
         try:
             self._evaluate(stand_in)
         except _Rehearsed:
