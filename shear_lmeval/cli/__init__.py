@@ -6,6 +6,8 @@ import typer
 from typer.core import TyperGroup
 
 from shear_lmeval.cli.build import build
+from shear_lmeval.cli.compare import compare
+from shear_lmeval.cli.report import report
 from shear_lmeval.errors import ShearError
 
 
@@ -27,3 +29,5 @@ def main() -> None:
 
 
 app.command()(build)
+app.command()(compare)
+app.command()(report)
