@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 from typer.testing import CliRunner
 
 from shear_lmeval.cli import app
 from shear_lmeval.compare import plan
 from shear_lmeval.editing.artifact import built_folder, find
 from shear_lmeval.engine import Engine
+from shear_lmeval.harness import runs
 from shear_lmeval.harness.model import ShearLM
-from shear_lmeval.paths import cache_dir
+from shear_lmeval.paths import cache_dir, shipped
 from tests import tiny
 from tests.tasks.scripted import run
 
@@ -42,11 +44,11 @@ def invoke(arguments):
 
 def saved(folder):
     """Each run's results and sample rows, in the order of their folders' names."""
-    runs = []
+    found = []
     for path in sorted(folder.glob("*/*/results_*.json")):
         [samples] = path.parent.glob("samples_*.jsonl")
-        runs.append((json.loads(path.read_text()), list(map(json.loads, samples.read_text().splitlines()))))
-    return runs
+        found.append((json.loads(path.read_text()), list(map(json.loads, samples.read_text().splitlines()))))
+    return found
 
 
 def outcome(folder):
@@ -217,3 +219,24 @@ def test_two_processes_give_one_processs_samples_and_scores(command, tmp_path):
     assert outcome(tmp_path / "out") == outcome(tmp_path / "alone")
     [(_, rows)] = saved(tmp_path / "out")
     assert len({response for row in rows for response in row["resps"][0]}) == 6
+
+
+def test_a_users_multiple_choice_task_is_checked_and_run(command, tmp_path, monkeypatch):
+    def ours_alone(**options):  # the harness's own index takes seconds
+        return TaskManager(**options | {"include_path": shipped("tasks"), "include_defaults": False})
+
+    monkeypatch.setattr(runs, "TaskManager", ours_alone)
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"q": "Is {n} odd?", "a": {n % 2}}}\n' for n in range(3)))
+    task = {"task": "odd", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
+    task |= {"dataset_kwargs": {"data_files": str(tmp_path / "rows.jsonl"), "cache_dir": str(tmp_path)}}
+    task |= {"doc_to_text": "q", "doc_to_target": "a", "doc_to_choice": ["no", "yes"]}
+    (tmp_path / "odd.yaml").write_text(json.dumps(task))
+    options = ["--tasks", tmp_path / "odd.yaml", "--methods", "vanilla,shear"]
+    for mistake, message in [
+        (["--tasks", "shear_gsm8"], "did you mean shear_gsm8k"),
+        (["--repeats", 2, "--temperature", 1], "only its YAML can set repeats"),
+        (["--methods", "vanilla,cod"], "cannot give a loglikelihood"),
+    ]:
+        assert message in invoke(command(*options, *mistake)).stderr
+    assert not saved(tmp_path / "out")
+    assert "odd: acc" in invoke(command(*options)).stdout

@@ -16,7 +16,10 @@ Result = TypeVar("Result")
 
 
 class Stepper(Protocol):
-    """What the driver needs of an engine. `Engine` says what each part does."""
+    """What the driver needs of an engine. `Engine` says what each part does.
+
+    A fork's parent, and a job to release, may be a restored one that the engine never ran.
+    """
 
     counts: Counts
 
