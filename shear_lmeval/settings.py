@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Sampling
-from shear_lmeval.pieces.registry import CONTROL, PIECES, Kind, Piece
+from shear_lmeval.pieces.registry import CONTROL, PIECES, VOTES, Kind, Piece
 from shear_lmeval.voting.cuts import MARKERS
 
-VOTES = ("vote", "consistency")
 PAPER_STRENGTH = 0.228
 FORKING = ("split", "markers", "completions", "max_forks")
 NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}

@@ -1,5 +1,6 @@
 """SHEAR, and the paper's ablations of it."""
 
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,8 @@ from shear_lmeval.errors import ShearError
 from shear_lmeval.pieces.registry import Edit, edit
 
 
-@edit("shear", "direction", "control", ignores=["strength"])
 @edit("shear_scaled", "direction", "control")
+@edit("shear", "direction", "control", ignores=["strength"])
 def unchanged(paper: Edit, info: Info, settings: Any) -> Edit:
     return paper
 
@@ -48,7 +49,7 @@ def token_signal(paper: Edit, info: Info, settings: Any) -> Edit:
 def _token_fit(info: Info, name: str) -> TokenFit:
     if info.token is None:
         raise ShearError(
-            f"{name} needs token confidence, which the artifact for {info.model} lacks: "
-            "build it again with `shear build --refresh`"
+            f"{name} needs token confidence, which the artifact lacks. Build it again with: "
+            f"shear build --model {shlex.quote(info.model)} --refresh, and the options that it was built with"
         )
     return info.token

@@ -31,8 +31,9 @@ def chain_of_draft(question: Question) -> Question:
 @rewrite("nothinking", "thinking")
 def no_thinking(question: Question) -> Question:
     closer, is_open = _thinking(question, "nothinking")
-    opener = "" if is_open else question.codec.markers[closer] + "\n"
-    return question.opened(f"{opener}{FINISHED}\n{closer}\n\n")
+    opener = question.codec.markers[closer]
+    start = "" if is_open or opener == closer else f"{opener}\n"
+    return question.opened(f"{start}{FINISHED}\n{closer}\n\n")
 
 
 @rewrite("nowait", "thinking")

@@ -13,6 +13,7 @@ from shear_lmeval.errors import ShearError
 Kind = Literal["edit", "rewrite"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 CONTROL = ("beta", "lam", "k", "sigma0", "gamma")
+VOTES = ("vote", "consistency")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def register(
 ) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
         taken = name in PIECES and PIECES[name].apply.__module__ != function.__module__
-        if taken or name == "vanilla" or not re.fullmatch(r"[a-z]\w*", name):
+        if taken or name in ("vanilla", *VOTES) or not re.fullmatch(r"[a-z]\w*", name):
             raise ShearError(f"a piece needs a new name of letters, digits and _, and {name!r} is not one")
         PIECES[name] = Piece(name, kind, function, *map(frozenset, ({name, *roles}, reads, ignores)))
         return function
