@@ -1,7 +1,7 @@
 """From labelled steps and their hidden states to the layer, direction and probe."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,60 +13,32 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from shear_lmeval.build.labelled import CHOOSE, MIN_STEPS, REPORT, TRAIN, Labelled
+from shear_lmeval.editing.artifact import TokenFit
 from shear_lmeval.editing.control import Control, confidence, make_probe
 from shear_lmeval.errors import ShearError
 
-MIN_STEPS = 3  # in a trace that gives a direction
-MIN_STABLE = 5  # such traces
+MIN_STABLE = 5  # traces that give a direction
 RIDGE_PENALTIES = np.array([0.01, 0.1, 1, 10])  # times the number of steps
 PATIENCE, MAX_EPOCHS, BATCH = 10, 200, 128
-# Of every 20 problems, 14 train, 3 choose the layer and the epoch, and 3 only report.
-TRAIN, CHOOSE, REPORT = range(3)
-DEAL = [TRAIN, CHOOSE, REPORT, *[TRAIN] * 4, CHOOSE, REPORT, *[TRAIN] * 5, CHOOSE, REPORT, *[TRAIN] * 4]
 
 
 @dataclass
 class Fit:
-    layer: int
     direction: Tensor
     probe: nn.Module
-    taus: Tensor
-    edit_size: float | None
+    fields: dict[str, Any]  # of the artifact's `Info`
     figures: dict[str, Any]
 
 
-def stability_index(labels: Sequence[bool], theta: float) -> int | None:
-    """The first correct step after which at least `theta` of the steps are correct."""
-    if len(labels) < MIN_STEPS:
-        return None
-    later = sum(labels)
-    for step, correct in enumerate(labels[:-1]):
-        later -= correct
-        if correct and later / (len(labels) - step - 1) >= theta:
-            return step
-    return None
-
-
-def fit(
-    labels: Sequence[Sequence[bool]],
-    read_layer: Callable[[int], Tensor],
-    layers: int,
-    *,
-    layer: int | None = None,
-    theta: float = 0.5,
-    seed: int = 0,
-) -> Fit:
-    """`labels` is by trace. `read_layer` gives all their steps' states; one layer is held at a time."""
-    stable = [stability_index(trace, theta) for trace in labels]
-    valid = sum(index is not None for index in stable)
-    lengths = [len(trace) for trace in labels]
-    y = np.array([label for trace in labels for label in trace], bool)
-    part = np.repeat(_split(labels, stable, seed), lengths)
+def fit(steps: Labelled, read_layer: Callable[[int], Tensor], layers: int, layer: int | None = None) -> Fit:
+    """`read_layer` gives all the steps' states. One layer is held at a time."""
+    y, part, valid = steps.y, steps.part, sum(index is not None for index in steps.stable)
     if valid < MIN_STABLE or any(len(set(y[part == p])) < 2 for p in (TRAIN, CHOOSE, REPORT)):
         raise ShearError(
-            f"too few usable traces: of {len(labels)}, {sum(n >= MIN_STEPS for n in lengths)} have "
-            f"{MIN_STEPS} steps or more, {sum(map(any, labels))} have a correct step and {valid} settle on "
-            f"it, where {MIN_STABLE} must, with both correct and wrong steps in every split. "
+            f"too few usable traces: of {len(steps.labels)}, {sum(n >= MIN_STEPS for n in steps.lengths)} "
+            f"have {MIN_STEPS} steps or more, {sum(map(any, steps.labels))} have a correct step and {valid} "
+            f"settle on it, where {MIN_STABLE} must, with both correct and wrong steps in every split. "
             "Use more --problems, or --data that suits the model"
         )
 
@@ -76,21 +48,16 @@ def fit(
         layer, figures["r2_by_layer"] = int(np.argmax(r2)), [round(value, 4) for value in r2]
     states = read_layer(layer)
 
-    pairs = zip(states.split(lengths), stable, strict=True)
-    shifts = torch.stack([h[s] - h[s + 1 :].mean(0) for h, s in pairs if s is not None])
+    shifts = steps.shifts(states, steps.theta)
     total = shifts.sum(0)
-    direction = nn.functional.normalize(total, dim=0)
-
-    probe = _train_probe(states, y, part, seed)
-    c, train = confidence(probe, states), torch.from_numpy(part == TRAIN)
-    taus = c[train].quantile(torch.tensor([0.25, 0.75]))
-    k = Control().k
-    padded = (
-        nn.functional.pad(trace, (k - 1, 0), value=torch.nan) for trace in c.split(lengths) if len(trace)
-    )
-    alpha = Control().alpha(torch.cat([trace.unfold(0, k, 1) for trace in padded]), taus)
-    sizes = (alpha.abs() / states.norm(dim=1))[train & (c < taus[0])]
-
+    probe = train_probe(states, y, part, steps.seed)
+    c, norms = confidence(probe, states), states.norm(dim=1)
+    fields = {
+        "layer": layer,
+        **_calibrate(steps, c, norms),
+        "fixed_edit_size": (Control.beta / norms[part == TRAIN]).mean().item(),
+        "token": None if steps.token is None else _fit_token(steps, steps.token, states),
+    }
     figures |= {
         "steps": len(y),
         "correct_steps": float(y.mean()),
@@ -101,16 +68,23 @@ def fit(
         # Each shift is part of the direction, which flatters the figure above when there are few.
         "direction_consistency_left_out": torch.cosine_similarity(shifts, total - shifts).mean().item(),
     }
-    return Fit(layer, direction, probe, taus, sizes.mean().item() if len(sizes) else None, figures)
+    return Fit(nn.functional.normalize(total, dim=0), probe, fields, figures)
 
 
-def _split(labels: Sequence[Sequence[bool]], stable: Sequence[int | None], seed: int) -> np.ndarray:
-    """Each problem's part. Those with correct steps are dealt first, so that every part gets its share."""
-    order = np.random.default_rng(seed).permutation(len(labels)).tolist()
-    order.sort(key=lambda i: (stable[i] is None, not any(labels[i])))
-    parts = np.empty(len(labels), int)
-    parts[order] = np.resize(DEAL, len(labels))
-    return parts
+def _calibrate(steps: Labelled, c: Tensor, norms: Tensor) -> dict[str, Any]:
+    """A signal's thresholds on the training steps, and the size of its corrections there."""
+    train = torch.from_numpy(steps.part == TRAIN)
+    taus = c[train].quantile(torch.tensor([0.25, 0.75]))
+    sizes = (Control().alpha(steps.windows(c), taus).abs() / norms)[train & (c < taus[0])]
+    size = sizes.mean().item() if len(sizes) else None
+    return {"tau_low": taus[0].item(), "tau_high": taus[1].item(), "edit_size": size}
+
+
+def _fit_token(steps: Labelled, token: Tensor, states: Tensor) -> TokenFit:
+    fields, train = _calibrate(steps, token, states.norm(dim=1)), torch.from_numpy(steps.part == TRAIN)
+    top, bottom = train & (token >= fields["tau_high"]), train & (token <= fields["tau_low"])
+    mixed = nn.functional.normalize(states[top].mean(0) - states[bottom].mean(0), dim=0)
+    return TokenFit(**fields, direction=[round(value, 8) for value in mixed.tolist()])
 
 
 def _ridge_r2(states: Tensor, y: np.ndarray, part: np.ndarray) -> float:
@@ -124,7 +98,7 @@ def _ridge_r2(states: Tensor, y: np.ndarray, part: np.ndarray) -> float:
     return float(r2_score(held_out, predicted, multioutput="raw_values").max())
 
 
-def _train_probe(states: Tensor, y: np.ndarray, part: np.ndarray, seed: int) -> nn.Module:
+def train_probe(states: Tensor, y: np.ndarray, part: np.ndarray, seed: int) -> nn.Module:
     """Binary cross-entropy and Adam, stopped early. Trained on standardised states; takes raw ones."""
     scaler = StandardScaler().fit(states.numpy()[part == TRAIN])
     mean, scale = torch.from_numpy(scaler.mean_).float(), torch.from_numpy(scaler.scale_).float()

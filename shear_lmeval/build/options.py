@@ -20,6 +20,7 @@ class BuildOptions(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     think_end: str = Field("</think>", min_length=1)
     seed: int = Field(0, ge=0)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    refresh: bool = Field(False, exclude=True)  # a build from nothing needs none, so `command` leaves it out
 
     @property
     def command(self) -> str:

@@ -1,22 +1,28 @@
 """The build from end to end."""
 
-import json
+import logging
 import random
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from filelock import FileLock
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from shear_lmeval.build.analyses import analyse
 from shear_lmeval.build.fit import fit
+from shear_lmeval.build.labelled import Labelled
 from shear_lmeval.build.options import BuildOptions
+from shear_lmeval.build.page import render
+from shear_lmeval.build.sharing import fill_store
+from shear_lmeval.build.team import Team
 from shear_lmeval.build.traces import TraceStore, generate_traces
 from shear_lmeval.data.benchmarks import math_train
 from shear_lmeval.data.problems import Problem, read_problems, user_turn
-from shear_lmeval.editing.artifact import FORMAT, Artifact, Info, check_writable
+from shear_lmeval.editing.artifact import FORMAT, Artifact, Info, check_writable, read_folder, write_folder
 from shear_lmeval.editing.identity import canonical_name, checkpoint_version, weight_sample
 from shear_lmeval.editing.steps import StepRule
 from shear_lmeval.engine import Engine
@@ -27,6 +33,8 @@ from shear_lmeval.generation.text import Codec
 from shear_lmeval.grading import label_steps, timeouts
 from shear_lmeval.paths import cache_dir
 
+logger = logging.getLogger(__name__)
+
 
 def build(
     options: BuildOptions,
@@ -36,7 +44,7 @@ def build(
     *,
     model: Any = None,
 ) -> tuple[Artifact, Path]:
-    """Writes the artifact to `output`. Returns it, and the folder that keeps its traces.
+    """Writes the artifact to `output`, on every machine. Returns it, and the folder that keeps its traces.
 
     `model` is the one that `options` names, if it is already loaded.
     """
@@ -45,70 +53,92 @@ def build(
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ShearError(f"--device {device}: {explain(error)}") from error
-    problems = _choose_problems(options)
-    try:
-        config = AutoConfig.from_pretrained(options.model, revision=options.revision)
-        tokenizer = AutoTokenizer.from_pretrained(options.model, revision=options.revision)
-    except (OSError, ValueError) as error:
-        raise ShearError(f"cannot load {options.model}: {explain(error)}") from error
-    check_architecture(config)
-    shape, context = config.get_text_config(), exact_context(config)
-    if options.layer is not None and options.layer >= shape.num_hidden_layers:
-        raise ShearError(
-            f"--layer {options.layer}: the model's layers are 0 to {shape.num_hidden_layers - 1}"
-        )
-    texts, prompts = zip(*(_prompt(tokenizer, problem) for problem in problems), strict=True)
-    if (longest := max(map(len, prompts))) >= context:
-        raise ShearError(f"a problem of {longest} tokens leaves no room in the model's context of {context}")
+    plan, team = Plan(options), Team()
+    if len(set(team.each(lambda: digest(plan.prompts, options.model_dump(exclude={"model", "data"}))))) > 1:
+        raise ShearError("the processes were given different problems or options")
+    placement = device or (team.device if team.size > 1 else "auto" if torch.cuda.is_available() else "cpu")
 
-    # Everything that shapes a trace. The problems are left out, so that a larger build reuses a smaller one.
-    made_by = [canonical_name(options.model), checkpoint_version(options.model, options.revision)]
-    key = digest(made_by, options.dtype, options.max_tokens, options.anchor, options.think_end)
-    store = TraceStore(cache_dir() / "traces" / key[:16], shape.num_hidden_layers, shape.hidden_size)
-    store.folder.mkdir(parents=True, exist_ok=True)
-    about = store.folder / "model.json"
-    with FileLock(store.folder / "lock"):
-        if missing := [(t, p) for t, p in zip(texts, prompts, strict=True) if not store.has(p)]:
-            model = _load(options, device) if model is None else model
-            store.write_json(about, {"dtype": str(model.dtype), "weight_sample": weight_sample(model)})
-            codec = Codec(tokenizer, model, options.think_end)
-            questions = [
-                Question(codec, text, prompt, options.max_tokens, context) for text, prompt in missing
-            ]
-            rule = StepRule(codec.texts, options.think_end, options.anchor)
-            generate_traces(Engine(model, max_rows=max_rows), questions, rule, store, model.dtype)
-            del model
+    def generate(share: list[int]) -> None:
+        loaded = _load(options, placement) if model is None else model
+        plan.generate(loaded, share, max_rows, quiet=team.rank > 0)
 
-    source = json.loads(about.read_bytes())
-    dtype = getattr(torch, source["dtype"].removeprefix("torch."))
-    traces, timeouts_before = [store.trace(prompt) for prompt in prompts], timeouts()
-    labels = [label_steps(trace.steps, p.answer) for trace, p in zip(traces, problems, strict=True)]
-    counts = [len(trace) for trace in labels]
-    fitted = fit(
-        labels,
-        lambda layer: store.read_layer(prompts, counts, layer, dtype),
-        store.layers,
-        layer=options.layer,
-        theta=options.theta,
-        seed=options.seed,
-    )
+    def copy() -> None:
+        if read_folder(output) != files:
+            write_folder(output, files)
+
+    fill_store(team, plan.store, plan.prompts, generate, options.refresh)
+    files = team.first(lambda: _fit_and_explain(plan, output))
+    team.in_turn(copy)
+    return Artifact.load(output), plan.store.folder
+
+
+class Plan:
+    """A build's problems and prompts, and where their traces are kept. It loads no weights."""
+
+    def __init__(self, options: BuildOptions) -> None:
+        self.options, self.problems = options, _choose_problems(options)
+        try:
+            config = AutoConfig.from_pretrained(options.model, revision=options.revision)
+            self._tokenizer = AutoTokenizer.from_pretrained(options.model, revision=options.revision)
+        except (OSError, ValueError) as error:
+            raise ShearError(f"cannot load {options.model}: {explain(error)}") from error
+        check_architecture(config)
+        shape, self._context = config.get_text_config(), exact_context(config)
+        if options.layer is not None and options.layer >= shape.num_hidden_layers:
+            raise ShearError(
+                f"--layer {options.layer}: the model's layers are 0 to {shape.num_hidden_layers - 1}"
+            )
+        self._texts, self.prompts = zip(*(_prompt(self._tokenizer, p) for p in self.problems), strict=True)
+        if (longest := max(map(len, self.prompts))) >= self._context:
+            raise ShearError(
+                f"a problem of {longest} tokens leaves no room in the model's context of {self._context}"
+            )
+        # All that shapes a trace. The problems are left out, so that a larger build reuses a smaller one.
+        self.checkpoint = checkpoint_version(options.model, options.revision)
+        made_by = [canonical_name(options.model), self.checkpoint]
+        key = digest(made_by, options.dtype, options.max_tokens, options.anchor, options.think_end)
+        self.store = TraceStore(cache_dir() / "traces" / key[:16], shape.num_hidden_layers, shape.hidden_size)
+
+    def generate(self, model: Any, share: list[int], max_rows: int | None, quiet: bool) -> None:
+        options, store = self.options, self.store
+        source = store.source() or {"dtype": str(model.dtype), "weight_sample": weight_sample(model)}
+        store.save_source(source)
+        codec = Codec(self._tokenizer, model, options.think_end)
+        questions = [
+            Question(codec, self._texts[i], self.prompts[i], options.max_tokens, self._context) for i in share
+        ]
+        rule = StepRule(codec.texts, options.think_end, options.anchor)
+        try:
+            generate_traces(Engine(model, max_rows=max_rows), questions, rule, store, _dtype(source), quiet)
+        except OSError as error:
+            raise ShearError(f"cannot save a trace in {store.folder}: {error.strerror}") from error
+
+
+def _fit_and_explain(plan: Plan, output: Path) -> dict[str, bytes]:
+    options, store, source = plan.options, plan.store, plan.store.source()
+    assert source
+    traces, timeouts_before = [store.trace(prompt) for prompt in plan.prompts], timeouts()
+    labels = [label_steps(trace.steps, p.answer) for trace, p in zip(traces, plan.problems, strict=True)]
+    steps = Labelled(labels, [trace.confidences for trace in traces], options.theta, options.seed)
+
+    def read(layer: int, keep: np.ndarray | None = None) -> Tensor:
+        return store.read_layer(plan.prompts, steps.lengths, layer, _dtype(source), keep)
+
+    fitted = fit(steps, read, store.layers, options.layer)
     info = Info(
         format=FORMAT,
-        model=made_by[0] if Path(options.model).is_dir() else options.model,
-        layer=fitted.layer,
+        model=canonical_name(options.model) if Path(options.model).is_dir() else options.model,
         anchor=options.anchor,
-        tau_low=fitted.taus[0].item(),
-        tau_high=fitted.taus[1].item(),
         think_end=options.think_end,
-        edit_size=fitted.edit_size,
+        **fitted.fields,
         build={
             "command": options.command,
-            "checkpoint": made_by[1],
+            "checkpoint": plan.checkpoint,
             "dtype": source["dtype"],
             "versions": {name: version(name) for name in ("shear-lmeval", "torch", "transformers")},
         },
         figures={
-            "problems": len(problems),
+            "problems": len(traces),
             "tokens": sum(trace.tokens for trace in traces),
             "cut_off": sum(trace.cut_off for trace in traces),
             "grader_timeouts": timeouts() - timeouts_before,
@@ -117,8 +147,18 @@ def build(
         weight_sample=source["weight_sample"],
     )
     artifact = Artifact(info, fitted.direction, fitted.probe)
-    artifact.save(output)
-    return artifact, store.folder
+    artifact.save(output)  # first, so that nothing below can cost it
+    try:
+        figures, points = analyse(steps, read, store.layers, artifact)
+        info.figures |= figures
+        artifact.save(output, render(info, points))
+    except Exception as error:
+        logger.warning(f"The artifact is saved, but its analyses failed: {error!r}")
+    return read_folder(output)
+
+
+def _dtype(source: dict[str, Any]) -> torch.dtype:
+    return getattr(torch, source["dtype"].removeprefix("torch."))
 
 
 def _choose_problems(options: BuildOptions) -> list[Problem]:
@@ -141,8 +181,7 @@ def _prompt(tokenizer: Any, problem: Problem) -> tuple[str, list[int]]:
     return text, tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
 
 
-def _load(options: BuildOptions, device: str | None) -> Any:
-    placement = device or ("auto" if torch.cuda.is_available() else "cpu")
+def _load(options: BuildOptions, placement: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(
         options.model, revision=options.revision, dtype=options.dtype, device_map=placement
     ).eval()

@@ -1,14 +1,18 @@
 """Greedy traces with every layer's state at their steps, kept on disk as they are made."""
 
 import json
+import uuid
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shear_lmeval.editing.control import token_confidence
 from shear_lmeval.editing.steps import StepRule, StepTap
 from shear_lmeval.engine import Engine, Job, Request
 from shear_lmeval.errors import ShearError
@@ -21,10 +25,11 @@ class Trace:
     steps: list[str]
     tokens: int
     cut_off: bool
+    confidences: list[float] | None = None  # each step's token confidence; 0.1.0 kept none
 
 
 class TraceStore:
-    """For each prompt, `<key>.states` (raw [steps, layers, width]), then `<key>.json` once it is done."""
+    """For each prompt: `<key>.states` (raw [steps, layers, width]), `.confidences`, and last `.json`."""
 
     def __init__(self, folder: Path, layers: int, width: int) -> None:
         self.folder, self.layers, self.width = folder, layers, width
@@ -32,40 +37,73 @@ class TraceStore:
     def path(self, prompt: Sequence[int], suffix: str) -> Path:
         return self.folder / f"{digest(prompt)[:24]}{suffix}"
 
-    def has(self, prompt: Sequence[int]) -> bool:
-        return self.path(prompt, ".json").exists()
+    def has(self, prompt: Sequence[int], confidences: bool = False) -> bool:
+        needed = [".json", *[".confidences"] * confidences]
+        return all(self.path(prompt, suffix).exists() for suffix in needed)
 
     def trace(self, prompt: Sequence[int]) -> Trace:
-        return Trace(**json.loads(self.path(prompt, ".json").read_bytes()))
+        fields = json.loads(self.path(prompt, ".json").read_bytes())
+        path = self.path(prompt, ".confidences")
+        return Trace(**fields, confidences=json.loads(path.read_bytes()) if path.exists() else None)
 
-    def write_json(self, path: Path, value: object) -> None:
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(value), encoding="utf-8")
-        partial.replace(path)
+    def source(self) -> dict[str, Any] | None:
+        """The dtype of the states, and a sample of the weights that made them."""
+        path = self.folder / "model.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
 
-    def write_state(self, prompt: Sequence[int], step: int, state: Tensor) -> None:
-        path = self.path(prompt, ".states")
-        with path.open("r+b" if step else "wb") as file:
-            file.seek(step * state.nbytes)
-            file.write(state.view(torch.uint8).numpy().data)
+    def save_source(self, source: dict[str, Any]) -> None:
+        _write_json(self.folder / "model.json", source)
+
+    def save(self, prompt: Sequence[int], trace: Trace) -> None:
+        """After its states."""
+        fields = asdict(trace)
+        if (confidences := fields.pop("confidences")) is not None:
+            _write_json(self.path(prompt, ".confidences"), confidences)
+        _write_json(self.path(prompt, ".json"), fields)
+
+    def raw_states(self, prompt: Sequence[int]) -> bytes:
+        return self.path(prompt, ".states").read_bytes() if self.trace(prompt).steps else b""
+
+    def write_states(self, prompt: Sequence[int], offset: int, states: bytes | memoryview) -> None:
+        if not offset:  # an earlier trace of this prompt ends here
+            self.path(prompt, ".json").unlink(missing_ok=True)
+            self.path(prompt, ".confidences").unlink(missing_ok=True)
+        with self.path(prompt, ".states").open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(states)
 
     def read_layer(
-        self, prompts: Sequence[Sequence[int]], counts: Sequence[int], layer: int, dtype: torch.dtype
+        self,
+        prompts: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        layer: int,
+        dtype: torch.dtype,
+        keep: np.ndarray | None = None,
     ) -> Tensor:
-        """One layer of the first `counts[i]` steps of each trace, as float32 [steps, width]."""
-        states = torch.empty(sum(counts), self.width, dtype=dtype)
+        """One layer of the first `counts[i]` steps of each trace, as float32 [steps, width].
+
+        `keep` is a mask over all those steps.
+        """
+        keep = np.ones(sum(counts), bool) if keep is None else keep
+        states = torch.empty(int(keep.sum()), self.width, dtype=dtype)
         rows, size = iter(states.view(torch.uint8).numpy()), self.width * dtype.itemsize
-        for prompt, count in zip(prompts, counts, strict=True):
-            if not count:
+        for prompt, wanted in zip(prompts, np.split(keep, np.cumsum(counts)[:-1]), strict=True):
+            if not wanted.any():
                 continue
             with self.path(prompt, ".states").open("rb", buffering=0) as file:
-                for step in range(count):
+                for step in np.flatnonzero(wanted).tolist():
                     file.seek((step * self.layers + layer) * size)
                     if file.readinto(next(rows).data) != size:
                         raise ShearError(
                             f"{file.name} is damaged: delete the .json file beside it and build again"
                         )
         return states.float()
+
+
+def _write_json(path: Path, value: object) -> None:
+    partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")  # other processes may write it too
+    partial.write_text(json.dumps(value), encoding="utf-8")
+    partial.replace(path)
 
 
 class Recorder(StepTap):
@@ -85,24 +123,33 @@ class Recorder(StepTap):
         if self.anchored:
             states = torch.stack([self._states.pop(layer).to("cpu", self._dtype) for layer in self.layers], 1)
             for step, state in zip(self.anchored, states, strict=True):
-                self._store.write_state(step.job.request.prompt, step.number, state)
+                raw = state.view(torch.uint8).numpy().data
+                self._store.write_states(step.job.request.prompt, step.number * state.nbytes, raw)
 
 
 def generate_traces(
-    engine: Engine, questions: Sequence[Question], rule: StepRule, store: TraceStore, dtype: torch.dtype
+    engine: Engine,
+    questions: Sequence[Question],
+    rule: StepRule,
+    store: TraceStore,
+    dtype: torch.dtype,
+    quiet: bool = False,
 ) -> None:
     def record(question: Question) -> Generator[list[Request], Job, Trace]:
-        job = yield [question.request()]
+        job = yield [question.request(confidences=True)]
+        anchors = [step.token for step in job.notes.steps]
         # A delimiter anchors the step that follows it.
-        starts = [step.token + (rule.anchor == "delimiter") for step in job.notes.steps]
+        starts = [anchor + (rule.anchor == "delimiter") for anchor in anchors]
         steps = [question.codec.decode(job.response[a:b]) for a, b in pairwise([*starts, len(job.response)])]
         marker = question.codec.think_end
         if steps and marker in steps[-1]:
             steps[-1] = steps[-1].partition(marker)[0]
             if not steps[-1].strip():  # only the marker's first token
                 steps.pop()
-        return Trace(steps, job.generated, job.finish == "length")
+        spans = pairwise([-1, *anchors[: len(steps)]])
+        confidences = [token_confidence(job.confidences, *span) for span in spans]
+        return Trace(steps, job.generated, job.finish == "length", confidences)
 
-    procedures = {store.path(question.prompt, ".json"): record(question) for question in questions}
-    for path, trace in drive(engine, Recorder(rule, store, dtype), procedures, "Traces"):
-        store.write_json(path, vars(trace))
+    procedures = {tuple(question.prompt): record(question) for question in questions}
+    for prompt, trace in drive(engine, Recorder(rule, store, dtype), procedures, "Traces", quiet):
+        store.save(prompt, trace)

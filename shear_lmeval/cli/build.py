@@ -30,11 +30,16 @@ def build(
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = DEFAULT.dtype,
     device: Annotated[str | None, Option(help="By default, all the GPUs there are, else the CPU.")] = None,
     max_batch_size: Annotated[int | None, Option(min=1, help="Caps the traces that run at once.")] = None,
+    refresh: Annotated[
+        bool, Option("--refresh", help="Generate again the saved traces that lack token confidence.")
+    ] = False,
 ) -> None:
     """Build a model's probe and direction. A build that was stopped goes on where it was."""
     options = validated(BuildOptions, {name: context.params[name] for name in BuildOptions.model_fields})
-    from shear_lmeval.build import pipeline  # torch takes seconds to import
-    from shear_lmeval.editing.artifact import built_folder
+    from accelerate import PartialState  # torch takes seconds to import
+
+    from shear_lmeval.build import pipeline
+    from shear_lmeval.editing.artifact import PAGE, built_folder
 
     output = output or built_folder(model)
     artifact, traces = pipeline.build(options, output, device, max_batch_size)
@@ -52,8 +57,10 @@ def build(
         ).format(**figures),
         "Relative edit size": f"{info.edit_size:.2%}" if info.edit_size else "no step is below tau_low",
         "Grader time-outs": figures["grader_timeouts"],
+        "Token confidence": "kept" if info.token else "absent from some saved traces: --refresh adds it",
         "Artifact": output,
+        "Analyses": output / PAGE if (output / PAGE).exists() else "failed",
         "Traces kept in": traces,
     }
-    for name, value in lines.items():
-        typer.echo(f"{name:<22}{value}")
+    if PartialState().is_main_process:
+        typer.echo("\n".join(f"{name:<22}{value}" for name, value in lines.items()))

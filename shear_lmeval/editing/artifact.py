@@ -23,7 +23,7 @@ from shear_lmeval.errors import ShearError, explain
 from shear_lmeval.paths import cache_dir, shipped
 
 FORMAT = 1
-INFO, WEIGHTS = "artifact.json", "weights.safetensors"
+INFO, WEIGHTS, PAGE = "artifact.json", "weights.safetensors", "artifact.html"
 
 
 class TokenFit(pydantic.BaseModel, allow_inf_nan=False):
@@ -91,21 +91,12 @@ class Artifact:
         digest = hashlib.sha256(json.dumps(raw, sort_keys=True).encode() + weights).hexdigest()
         return cls(info, direction, probe.requires_grad_(False), digest)
 
-    def save(self, folder: Path) -> None:
-        """Readers see the old artifact or the whole new one, never a mixture."""
-        check_writable(folder)
-        folder = folder.resolve()
+    def save(self, folder: Path, page: str | None = None) -> None:
         tensors = {"direction": self.direction} | nn.ModuleDict({"probe": self.probe}).state_dict()
         weights = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
         self.info.weights_sha256 = hashlib.sha256(weights).hexdigest()
-        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
-        (new := staging / "new").mkdir()
-        (new / WEIGHTS).write_bytes(weights)
-        (new / INFO).write_text(self.info.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        if folder.exists():
-            folder.rename(staging / "old")
-        new.rename(folder)
-        shutil.rmtree(staging)
+        files = {WEIGHTS: weights, INFO: (self.info.model_dump_json(indent=1) + "\n").encode()}
+        write_folder(folder, files | ({PAGE: page.encode()} if page else {}))
 
     def editor(self, texts: list[str], think_end: str, control: Control, scale: float = 1.0) -> Editor:
         info = self.info
@@ -129,6 +120,28 @@ class Artifact:
             )
 
 
+def write_folder(folder: Path, files: dict[str, bytes]) -> None:
+    """Readers see the old artifact or the whole new one, never a mixture."""
+    check_writable(folder)
+    folder = folder.resolve()
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
+    (new := staging / "new").mkdir()
+    try:
+        for name, content in files.items():
+            (new / name).write_bytes(content)
+    except OSError as error:
+        shutil.rmtree(staging)
+        raise ShearError(f"cannot write an artifact to {folder}: {error.strerror}") from error
+    if folder.exists():
+        folder.rename(staging / "old")
+    new.rename(folder)
+    shutil.rmtree(staging)
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in (INFO, WEIGHTS, PAGE) if (folder / name).exists()}
+
+
 def built_folder(model: str) -> Path:
     """Where `shear build` puts a model's artifact unless told otherwise."""
     name = canonical_name(model)
@@ -148,7 +161,8 @@ def find(model: str) -> Path | None:
 
 def check_writable(folder: Path) -> None:
     try:
-        if folder.exists() and {path.name for path in folder.iterdir()} - {INFO, WEIGHTS}:
+        ours = {INFO, WEIGHTS, PAGE} if (folder / INFO).exists() else {WEIGHTS}
+        if folder.exists() and {path.name for path in folder.iterdir()} - ours:
             raise ShearError(f"{folder} holds other files, and an artifact needs a folder of its own")
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder.resolve().parent).close()

@@ -19,6 +19,10 @@ def confidence(probe: nn.Module, states: Tensor) -> Tensor:
     return probe(states.float())[:, 0].sigmoid()
 
 
+def variance(windows: Tensor) -> Tensor:
+    return (windows - windows.nanmean(1, keepdim=True)).square().nanmean(1)
+
+
 @dataclass(frozen=True)
 class Control:
     """The paper's constants."""
@@ -35,8 +39,8 @@ class Control:
         # A threshold of 0 or 1 divides by zero, but only on the side that `where` leaves out.
         reinforce = torch.where(c > high, (c - high) / (1 - high), 0)
         correct = torch.where(c < low, (low - c) / low, 0)
-        variance = (windows - windows.nanmean(1, keepdim=True)).square().nanmean(1)
-        boost = 1 + (variance > self.gamma) * (variance / self.sigma0).clamp(max=2)
+        spread = variance(windows)
+        boost = 1 + (spread > self.gamma) * (spread / self.sigma0).clamp(max=2)
         return (self.lam * reinforce - self.beta * correct) * boost
 
 

@@ -1,4 +1,10 @@
 import csv
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +15,7 @@ from shear_lmeval.build import pipeline
 from shear_lmeval.build.traces import TraceStore
 from shear_lmeval.cli import app
 from shear_lmeval.data.problems import user_turn
-from shear_lmeval.editing.artifact import Artifact, find
+from shear_lmeval.editing.artifact import PAGE, Artifact, find, read_folder
 from shear_lmeval.editing.steps import StepRule, token_texts
 from shear_lmeval.engine import Engine
 from shear_lmeval.paths import cache_dir
@@ -17,19 +23,19 @@ from tests import tiny
 
 
 @pytest.fixture
-def build(talker_folder, tmp_path):
-    data = tmp_path / "my problems.csv"
+def command(talker_folder, tmp_path):
+    data = tmp_path / "my <b>problems.csv"
     with data.open("w", newline="") as file:
         csv.writer(file).writerows(
             [("problem", "answer"), *((f"What is {n} mod 1, plus 3?", 3) for n in range(40))]
         )
 
-    def run(*flags):
-        given = ["build", "--model", talker_folder, "--data", str(data), "--max-tokens", "60"]
-        given += ["--theta", "0.1", *flags]
-        return CliRunner().invoke(app, given)
+    return ["build", "--model", talker_folder, "--data", str(data), "--max-tokens", "60", "--theta", "0.1"]
 
-    return run
+
+@pytest.fixture
+def build(command):
+    return lambda *flags: CliRunner().invoke(app, [*command, *flags])
 
 
 def test_builds_reports_and_refits_without_the_model(build, talker_folder, monkeypatch):
@@ -39,7 +45,12 @@ def test_builds_reports_and_refits_without_the_model(build, talker_folder, monke
         assert figure in result.stdout
     first = Artifact.load(find(talker_folder))
     assert first.info.figures["problems"] == 40
-    assert "my problems.csv' --max-tokens 60" in first.info.build["command"]
+    assert "my <b>problems.csv' --max-tokens 60" in first.info.build["command"]
+
+    page = (find(talker_folder) / PAGE).read_text(encoding="utf-8")
+    assert {"token", "token_features", "mlp"} <= first.info.figures["auc_by_signal"].keys()
+    assert page.count('<img src="data:') == page.count("src=") == 11
+    assert "my &lt;b&gt;problems.csv" in page
 
     monkeypatch.setattr(pipeline, "AutoModelForCausalLM", None)
     other = (first.info.layer + 1) % tiny.LAYERS
@@ -69,12 +80,16 @@ def test_keeps_every_layers_state_at_each_anchor(build, talker_folder, anchor):
         for layer, states in enumerate(model(tokens, output_hidden_states=True).hidden_states[:-1]):
             kept = store.read_layer([prompt], [len(steps)], layer, torch.float32)
             assert torch.allclose(kept, states[0, len(prompt) :][anchors], atol=1e-3)
+        tops = model(tokens).logits[0, len(prompt) - 1 :].softmax(-1).amax(-1)
+        means = [part.mean().item() for part in tops.tensor_split([a + 1 for a in anchors])[:-1]]
+        assert store.trace(prompt).confidences == pytest.approx(means, abs=1e-3)
         checked += 1
     assert checked == 3
 
 
 def test_a_stopped_build_goes_on_to_the_same_artifact(build, tmp_path, monkeypatch):
     step, submit, submitted = Engine.step, Engine.submit, []
+    monkeypatch.setattr(pipeline, "analyse", None)
 
     def interrupt(engine):
         if len(list(cache_dir().glob("traces/*/*.json"))) > 15:
@@ -95,6 +110,75 @@ def test_a_stopped_build_goes_on_to_the_same_artifact(build, tmp_path, monkeypat
     resumed, unbroken = Artifact.load(tmp_path / "a"), Artifact.load(tmp_path / "b")
     assert torch.allclose(resumed.direction, unbroken.direction, atol=1e-3)
     assert resumed.info.figures["steps"] == unbroken.info.figures["steps"]
+
+
+def test_traces_from_0_1_0_serve_until_they_are_refreshed(build, talker_folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "analyse", None)
+        build()
+    whole = Artifact.load(find(talker_folder))
+    for path in cache_dir().glob("traces/*/*.confidences"):
+        path.unlink()
+    for path in set(cache_dir().glob("traces/*/*.json")) - set(cache_dir().glob("traces/*/model.json")):
+        assert json.loads(path.read_bytes()).keys() == {"steps", "tokens", "cut_off"}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "AutoModelForCausalLM", None)
+        assert "--refresh adds it" in build().stdout
+    old = Artifact.load(find(talker_folder))
+    assert (old.info.token, old.info.weights_sha256) == (None, whole.info.weights_sha256)
+    assert "saved without token confidence" in (find(talker_folder) / PAGE).read_text(encoding="utf-8")
+
+    monkeypatch.setattr(pipeline, "analyse", None)
+    build("--refresh")
+    assert Artifact.load(find(talker_folder)).info.token == whole.info.token
+
+
+def test_failed_analyses_leave_the_artifact(build, talker_folder, monkeypatch, caplog):
+    monkeypatch.setattr(pipeline, "analyse", lambda *_: [0] * 2**62)
+    assert build().exit_code == 0
+    assert "its analyses failed: MemoryError" in caplog.text
+    assert Artifact.load(find(talker_folder)).info.token
+
+
+def test_several_processes_build_what_one_does(command, build, talker_folder, tmp_path, monkeypatch):
+    """Two share a cache folder. The other has its own, with two traces in it already."""
+    monkeypatch.setattr(pipeline, "analyse", None)
+    build()
+    alone = Artifact.load(find(talker_folder))
+    monkeypatch.setenv("SHEAR_CACHE_DIR", str(tmp_path / "b"))
+    build("--problems", "2")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1]), "WORLD_SIZE": "3"}
+    group |= {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(
+            [Path(sys.executable).with_name("shear"), *command],
+            env=os.environ
+            | group
+            | {"RANK": str(rank), "LOCAL_RANK": "0", "SHEAR_CACHE_DIR": tmp_path / disk},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, disk in enumerate("aab")
+    ]
+    try:
+        printed = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0, 0]
+    assert ["Held-out AUC" in text for text in printed] == [True, False, False]
+
+    first, second = (next((tmp_path / disk).glob("artifacts/*")) for disk in "ab")
+    assert read_folder(first) == read_folder(second)
+    together = Artifact.load(first)
+    assert together.info.figures["steps"] == alone.info.figures["steps"]
+    assert torch.allclose(together.direction, alone.direction, atol=1e-3)
+    assert together.info.token.direction == pytest.approx(alone.info.token.direction, abs=1e-3)
+    kept = [len(list((tmp_path / disk).glob("traces/*/*.confidences"))) for disk in "ab"]
+    assert kept == [40, 2 + 38 // 3]
 
 
 def test_too_few_usable_traces_write_no_artifact(build, talker_folder):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from shear_lmeval.build.fit import fit, stability_index
+from shear_lmeval.build.fit import fit
+from shear_lmeval.build.labelled import TRAIN, Labelled, stability_index
 from shear_lmeval.editing.control import confidence
 from shear_lmeval.errors import ShearError
 from tests import reference
@@ -47,21 +48,25 @@ def test_stability_index(labels, theta, expected):
 
 def test_recovers_a_planted_layer_and_direction():
     labels, states, direction = planted()
-    fitted = fit(labels, states.__getitem__, LAYERS)
-    assert fitted.layer == PLANTED
+    fitted = fit(Labelled(labels), states.__getitem__, LAYERS)
+    assert fitted.fields["layer"] == PLANTED
     assert fitted.direction @ direction > 0.97
     assert fitted.direction.norm() == pytest.approx(1)
     assert fitted.figures["held_out_auc"] > 0.95
     assert 0.5 < fitted.figures["direction_consistency_left_out"] < fitted.figures["direction_consistency"]
 
     # The probe takes raw states, and the stored edit size is the mean over the steps below tau_low.
-    c, (low, high) = confidence(fitted.probe, states[PLANTED]), fitted.taus.tolist()
+    c, low, high = (
+        confidence(fitted.probe, states[PLANTED]),
+        fitted.fields["tau_low"],
+        fitted.fields["tau_high"],
+    )
     assert (c < low).float().mean() == pytest.approx(0.25, abs=0.05)
     assert (c > high).float().mean() == pytest.approx(0.25, abs=0.05)
     traces = [trace.tolist() for trace in c.split([len(trace) for trace in labels])]
     alpha = torch.tensor([reference.alpha(t[: i + 1], low, high) for t in traces for i in range(len(t))])
     sizes = alpha.abs() / states[PLANTED].norm(dim=1)
-    assert fitted.edit_size == pytest.approx(sizes[c < low].mean().item(), rel=0.1)
+    assert fitted.fields["edit_size"] == pytest.approx(sizes[c < low].mean().item(), rel=0.1)
 
 
 @pytest.mark.parametrize("unit", ["steps", "traces"])
@@ -76,16 +81,37 @@ def test_shuffled_labels_give_chance(unit):
         shuffled = [
             [bool(coin)] * len(t) for t, coin in zip(labels, rng.random(len(labels)) < 0.4, strict=True)
         ]
-    assert fit(shuffled, states.__getitem__, LAYERS).figures["held_out_auc"] == pytest.approx(0.5, abs=0.07)
+    assert fit(Labelled(shuffled), states.__getitem__, LAYERS).figures["held_out_auc"] == pytest.approx(
+        0.5, abs=0.07
+    )
+
+
+def test_fits_what_the_ablations_need():
+    """Token confidence is planted along a direction of its own."""
+    labels, states, _ = planted(100)
+    h, mixed = states[0], torch.eye(WIDTH)[5]
+    token = torch.rand(len(h), generator=torch.Generator().manual_seed(1))
+    h += 400 * token[:, None] * mixed
+    confidences = [trace.tolist() for trace in token.split([len(trace) for trace in labels])]
+    steps = Labelled(labels, confidences)
+    fields, train = fit(steps, states.__getitem__, LAYERS, layer=0).fields, steps.part == TRAIN
+    low, high = fields["token"].tau_low, fields["token"].tau_high
+    assert [low, high] == pytest.approx(np.quantile(token.numpy()[train], [0.25, 0.75]))
+    assert torch.tensor(fields["token"].direction) @ mixed == pytest.approx(1, abs=0.01)
+    alpha = torch.tensor([reference.alpha(t[: i + 1], low, high) for t in confidences for i in range(len(t))])
+    sizes = (alpha.abs() / h.norm(dim=1))[train & (token.numpy() < low)]
+    assert fields["token"].edit_size == pytest.approx(sizes.mean().item(), rel=1e-4)
+    assert fields["fixed_edit_size"] == pytest.approx((3 / h.norm(dim=1))[train].mean().item())
+    assert Labelled(labels, [None, *confidences[1:]]).token is None
 
 
 def test_a_given_layer_is_the_only_one_read():
     labels, states, _ = planted(100)
-    assert fit(labels, {2: states[2]}.__getitem__, LAYERS, layer=2).layer == 2
+    assert fit(Labelled(labels), {2: states[2]}.__getitem__, LAYERS, layer=2).fields["layer"] == 2
 
 
 def test_too_few_usable_traces_says_why():
     with pytest.raises(
         ShearError, match="of 12, 10 have 3 steps or more, 3 have a correct step and 1 settle"
     ):
-        fit([[False] * 4] * 9 + [[True] * 3, [True], [True]], None, LAYERS)
+        fit(Labelled([[False] * 4] * 9 + [[True] * 3, [True], [True]]), None, LAYERS)

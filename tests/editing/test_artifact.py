@@ -44,6 +44,7 @@ def test_reads_the_least_that_another_tool_may_write(folder):
         (lambda f: edit_info(f, format=2, layer=None), "format 2.*upgrade"),
         (lambda f: edit_info(f, layer=None), "layer is missing"),
         (lambda f: edit_info(f, tau_low=0.9), "tau_low at most tau_high"),
+        (lambda f: edit_info(f, token={"tau_low": 0, "tau_high": 1, "direction": [1]}), "differ in length"),
         (lambda f: edit_info(f, anchor="middle"), "anchor='middle'"),
         (lambda f: (f / "artifact.json").write_text("{"), "damaged"),
         (lambda f: (f / "artifact.json").write_text("[]"), "damaged"),
@@ -91,6 +92,8 @@ def test_a_shipped_artifact_is_found_until_one_is_built(size):
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     info = Artifact.load(find(name)).info
     assert info.model == name
+    assert info.figures["auc_by_signal"]["mlp"]["auc"] == round(info.figures["held_out_auc"], 4)
+    assert name in (find(name) / "artifact.html").read_text(encoding="utf-8")
     assert info.build["command"].startswith(f"shear build --model {name}")
     tiny.artifact(name).save(built_folder(name))
     assert find(name.lower()) == built_folder(name)
