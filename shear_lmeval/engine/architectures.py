@@ -44,6 +44,26 @@ def exact_context(config: Any) -> int:
     return text.max_position_embeddings
 
 
+def is_static(model: Any) -> bool:
+    """Whether a pass launches the same kernels whatever its tokens, and runs none of a user's Python."""
+    text = model.config.get_text_config()
+    if _positions(model.config) in ("dynamic", "longrope") or hasattr(text, "num_experts"):
+        return False
+    decoder = model.get_decoder()
+    return len({weight.device for weight in model.parameters()}) == 1 and not (
+        getattr(model, "is_quantized", False)
+        or any(
+            "forward" in vars(module)
+            or not type(module).__module__.startswith(("torch.nn.", "transformers."))
+            or any(
+                not getattr(hook, "__module__", "").startswith("transformers.")
+                for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            )
+            for module in decoder.modules()
+        )
+    )
+
+
 def decoder_layers(model: Any) -> nn.ModuleList:
     decoder = model.get_decoder()
     return decoder.h if model.config.model_type == "gpt2" else decoder.layers

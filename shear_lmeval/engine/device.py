@@ -2,15 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -53,33 +51,3 @@ def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def upload(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values).to(device, non_blocking=True)
-
-
-class PackedLinears:
-    """Faster `forward`s for a model's plain linear layers on a CPU, on weights laid out for oneDNN."""
-
-    def __init__(self) -> None:
-        self._packed: dict[nn.Module, tuple[int, Tensor]] = {}
-
-    def forwards(self, model: Any) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
-        if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-            return
-        import xxhash  # a bare GPU machine need not have it
-
-        ops = torch.ops.mkldnn
-        native = [torch.float32, *[torch.bfloat16] * ops._is_mkldnn_bf16_supported()]
-        for module in model.modules():
-            if type(module) is not nn.Linear or "forward" in vars(module):
-                continue
-            weight = module.weight
-            if weight.device.type != "cpu" or type(weight) is not nn.Parameter or weight.dtype not in native:
-                continue
-            # The caller may have trained the model since its last run.
-            checksum = xxhash.xxh3_64_intdigest(weight.detach().flatten().view(torch.uint8).numpy().data)
-            if module not in self._packed or self._packed[module][0] != checksum:
-                self._packed[module] = checksum, ops._reorder_linear_weight(weight.detach(), 64)
-            yield module, partial(_linear, self._packed[module][1], module.bias)
-
-
-def _linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

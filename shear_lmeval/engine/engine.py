@@ -10,6 +10,7 @@ import torch
 
 from shear_lmeval.engine import device
 from shear_lmeval.engine.drafter import Drafter
+from shear_lmeval.engine.interface import accept
 from shear_lmeval.engine.request import Job, Request, Span, Tap
 from shear_lmeval.engine.runner import Runner
 from shear_lmeval.engine.scheduler import Limits, Scheduler
@@ -38,11 +39,12 @@ class Engine:
         max_rows: int | None = None,
         kv_tokens: int | None = None,
         draft: bool = True,
+        graphs: bool = True,
         autocast: torch.dtype | None = None,
     ) -> None:
         self.counts = Counts()
         self._tap: Tap | None = None
-        self._runner = Runner(model, autocast)
+        self._runner = Runner(model, autocast, graphs)
         self._profile = profile = device.profile(model.device)
         block_bytes = self._runner.block_bytes()
         capacity = min(int(device.free_bytes(d) * KV_SHARE) // size for d, size in block_bytes.items())
@@ -143,17 +145,7 @@ class Engine:
         """Keeps the chosen tokens for as long as the draft foresaw them."""
         job, request, before = span.job, span.job.request, len(span.job.tokens)
         for token, drafted in zip(chosen, [*span.tokens[before - span.start :], None], strict=True):
-            job.tokens.append(token)
-            if token in request.end_tokens:
-                job.finish = "eos"
-            elif request.stop and request.stop(job.tokens):
-                job.finish = "stop"
-            elif job.generated == request.max_tokens:
-                job.finish = "length"
-            if job.ban and job.ban.until(job.tokens):
-                job.ban = None
-                break
-            if job.finish or token != drafted:
+            if accept(job, token) or job.finish or token != drafted:
                 break
         if request.confidences:
             job.confidences += map(math.exp, logprobs[: len(job.tokens) - before])
@@ -184,6 +176,6 @@ class Engine:
         if scheduler.limits == Limits(1, 2):
             raise ShearError("there is not enough memory to run even one sequence")
         self.counts.evictions += len(scheduler.running)
-        self._runner.free_pools()
+        self._runner.free_memory()
         rows, tokens = (limit * 3 // 4 for limit in astuple(scheduler.limits))
         scheduler.reset(scheduler.store.capacity * 3 // 4, Limits(max(rows, 1), max(tokens, 2)))

@@ -130,7 +130,7 @@ class Tap(Protocol):
         """Before a pass, whose tokens are the spans' laid end to end."""
 
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
-        """During the pass. `hidden` is [tokens, width]."""
+        """During the pass. `hidden` is [tokens, width], and may end in rows of padding."""
 
     def collect(self) -> None:
         """After the pass."""

@@ -1,7 +1,7 @@
 """Runs one pass of the model over packed spans."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,44 +10,58 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shear_lmeval.engine import attention, device, sampler
-from shear_lmeval.engine.architectures import decoder_layers
+from shear_lmeval.engine import attention, device
+from shear_lmeval.engine.architectures import decoder_layers, is_static
+from shear_lmeval.engine.choice import choose
+from shear_lmeval.engine.fusion import fused
+from shear_lmeval.engine.graphs import Graphs, padded
+from shear_lmeval.engine.linears import Linears
 from shear_lmeval.engine.plan import POSITIONS, make_plan, section
-from shear_lmeval.engine.request import Sampling, Span, Tap
+from shear_lmeval.engine.request import Span, Tap
 from shear_lmeval.engine.store import Pool, Store
+
+FUSE_AFTER = 512  # passes, so that a short run does not wait for the compiler
 
 
 class Runner:
-    def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
+    def __init__(self, model: Any, autocast: torch.dtype | None, graphs: bool) -> None:
         self.model, self._autocast = model, autocast
         self.device: torch.device = model.device
-        self._packed = device.PackedLinears()
+        self._may_capture = graphs and not autocast and attention.home(self.device).type == "cuda"
+        self._graphs: Graphs | None = None
+        self._linears, self._passes = Linears(), 0
         self._pools: list[Pool] = []
         with self._attention(attention.SURVEY):
             self._forward(np.zeros((2, 1), np.int64), [0], add_pool=self._pools.append)
         config = model.config.get_text_config()
-        group = config.num_attention_heads // getattr(
-            config, "num_key_value_heads", config.num_attention_heads
-        )
+        heads = config.num_attention_heads
+        group = heads // getattr(config, "num_key_value_heads", heads)
         homes = {pool.blocks.device for pool in self._pools}
         self._tile_tokens = max(1, min(attention.kernels(home).TILE_ROWS for home in homes) // group)
         self._splits = min(device.profile(home).splits for home in homes)
 
     @contextmanager
     def attached(self, tap: Tap | None) -> Iterator[None]:
-        """Puts our attention, packed weights and the tap into the model, and takes them out again."""
-        layers = decoder_layers(self.model)
+        """Puts our attention, products, graphs and the tap into the model, and takes them out again."""
+        decoder, layers = self.model.get_decoder(), decoder_layers(self.model)
+        changes: list[tuple[Any, str, Any]] = [] if self._autocast else [*self._linears.stand_ins(self.model)]
+        if self._may_capture and is_static(self.model):
+            self._graphs = Graphs(decoder.forward, self.device)
+            changes += [(layer, "forward", partial(self._layer, layer)) for layer in layers]
+            changes.append((decoder, "forward", self._graphs))
         with self._attention(attention.NAME), ExitStack() as undo:
-            undo.callback(self.free_pools)
-            for module, forward in () if self._autocast else self._packed.forwards(self.model):
-                vars(module)["forward"] = forward
-                undo.callback(vars(module).pop, "forward")
+            undo.callback(setattr, self, "_graphs", None)
+            undo.callback(self.free_memory)
+            for module, name, stand_in in changes:
+                vars(module)[name] = stand_in  # found before a method or a child of that name
+                undo.callback(vars(module).pop, name)
             for layer, pool in zip(layers, self._pools, strict=True):
-                undo.enter_context(
-                    layer.register_forward_pre_hook(partial(_give_pool, pool), with_kwargs=True)
-                )
-            for number in tap.layers if tap else ():
-                undo.enter_context(layers[number].register_forward_pre_hook(partial(_tap_input, tap, number)))
+                hook = partial(_give_pool, pool)
+                undo.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            if tap:
+                for number in tap.layers:
+                    hook = partial(self._tap_input, partial(tap, number))
+                    undo.enter_context(layers[number].register_forward_pre_hook(hook))
             yield
 
     def block_bytes(self) -> Counter[torch.device]:
@@ -57,13 +71,15 @@ class Runner:
             sizes[pool.blocks.device] += pool.blocks.shape[1] * pool.blocks.itemsize
         return sizes
 
-    def free_pools(self) -> None:
+    def free_memory(self) -> None:
         for pool in self._pools:
             pool.clear()
+        if self._graphs:
+            self._graphs.clear()
 
     @torch.inference_mode()
     def run(self, spans: list[Span], store: Store) -> tuple[list[int], list[float]]:
-        """For each position that needs logits: the token chosen, and the given token's log-probability."""
+        """Returns `choose`'s lists, over the positions that need logits."""
         for pool in self._pools:
             pool.grow(store.size)
         plan, store.copies = make_plan(spans, store.copies, self._tile_tokens, self._splits), {}
@@ -72,8 +88,16 @@ class Runner:
             tokens += span.tokens
             wanted += range(len(tokens) - span.logits, len(tokens))
         inputs = np.stack([tokens, section(plan, POSITIONS)])
-        logits = self._forward(inputs, wanted, plan=device.upload(plan, attention.home(self.device)))
-        return self._choose(spans, logits) if wanted else ([], [])
+        if self._graphs:
+            self._passes += 1
+            if self._passes == FUSE_AFTER:
+                self._graphs.clear()
+            inputs = np.pad(inputs, [(0, 0), (0, padded(len(tokens)) - len(tokens))])
+            uploaded = self._graphs.upload(plan)
+        else:
+            uploaded = device.upload(plan, attention.home(self.device))
+        logits = self._forward(inputs, wanted, plan=uploaded)
+        return choose(spans, logits) if wanted else ([], [])
 
     @contextmanager
     def _attention(self, name: str) -> Iterator[None]:
@@ -87,50 +111,25 @@ class Runner:
     @torch.inference_mode()
     def _forward(self, inputs: np.ndarray, wanted: list[int], **extras: Any) -> Tensor:
         tokens, positions = self._tensor(inputs).split(1)
+        # An array makes the host wait for the device. But accelerate would move a tensor to the wrong one.
+        keep = self._tensor(np.array(wanted)) if self._graphs else np.array(wanted)
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
             output = self.model(
                 input_ids=tokens,
                 position_ids=positions,
                 use_cache=False,
-                # Not a tensor: accelerate would move that to the first device, and it indexes on the last.
-                logits_to_keep=np.array(wanted) if wanted else 1,
+                logits_to_keep=keep if wanted else 1,
                 **extras,
             )
         return output.logits[0].to(self.device)
 
-    def _choose(self, spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
-        draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
-        targets: list[tuple[int, int]] = []  # (row, token)
-        bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows
-        confident: list[int] = []
-        row = 0
-        for span in spans:
-            job, count = span.job, span.logits
-            if job.scoring:
-                targets += enumerate(job.tokens[span.end + 1 - count : span.end + 1], row)
-            elif job.request.sampling.temperature and count:
-                draws[job.request.sampling] += enumerate(job.keys(count), row)
-            if job.ban:
-                bans[job.ban.tokens] += range(row, row + count)
-            if job.request.confidences:
-                confident += range(row, row + count)
-            row += count
-        logprobs = torch.zeros(row, device=self.device)
-        if confident:
-            rows = self._tensor(confident)
-            logprobs[rows] = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32).amax(-1)
-        for banned, where in bans.items():
-            if where:
-                logits[self._tensor(where)[:, None], self._tensor(banned)] = -torch.inf
-        chosen = sampler.argmax(logits)
-        for sampling, pairs in draws.items():
-            rows, keys = map(self._tensor, zip(*pairs, strict=True))
-            chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, keys)
-        if targets:
-            rows, tokens = map(self._tensor, zip(*targets, strict=True))
-            every = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32)
-            logprobs[rows] = every.gather(1, tokens[:, None])[:, 0]
-        return chosen.tolist(), logprobs.tolist()
+    def _layer(self, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        forward = fused if self._passes >= FUSE_AFTER else type(layer).forward
+        return forward(layer, *args, **kwargs)
+
+    def _tap_input(self, tap: Callable[[Tensor], Tensor], _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        hidden = self._graphs.between(tap, args[0][0]) if self._graphs else tap(args[0][0])
+        return (hidden[None], *args[1:])
 
     def _tensor(self, values: Any) -> Tensor:
         return device.upload(values, self.device)
@@ -138,7 +137,3 @@ class Runner:
 
 def _give_pool(pool: Pool, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return args, kwargs | {"pool": pool.address}
-
-
-def _tap_input(tap: Tap, layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (tap(layer, args[0][0])[None], *args[1:])

@@ -8,16 +8,16 @@ import ctypes
 import math
 import struct
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numba import cfunc, njit, types
+from numba import cfunc, types
 from torch import Tensor
 
 from shear_lmeval.engine.kernels import lanes
-from shear_lmeval.engine.kernels.lanes import at, between, exp2, fma, full, load, pointer, store
+from shear_lmeval.engine.kernels.lanes import at, between, exp2, fma, full, load, pointer, scratch, store
+from shear_lmeval.engine.kernels.products import add_product, jit, parallel_for
 from shear_lmeval.engine.plan import PARTS, POSITIONS, READERS, STARTS, TABLES, TILES, WRITES
 from shear_lmeval.engine.store import BLOCK
 
@@ -25,15 +25,6 @@ ELEMENTS = {torch.float32: types.float32, torch.bfloat16: lanes.BFLOAT16, torch.
 TILE_ROWS = 96  # (token, query head) pairs that go through a block together
 LOG2_E = math.log2(math.e)
 WRITE, READ, MERGE = range(3)
-
-_jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-
-# Part of torch's stable C interface. Numba's own threads would fight torch's for the cores.
-_library = next(p for p in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*") if p.suffix != ".lib")
-_parallel_for = ctypes.CDLL(str(_library)).torch_parallel_for
-_parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
-_Arguments = ctypes.c_int64 * 18
 
 
 def block_size(kv_heads: int, width: int) -> int:
@@ -54,15 +45,12 @@ def attend(
     inputs = query.float().contiguous(), key.contiguous(), value.contiguous()
     output, padded = torch.empty(query.shape, dtype=torch.float32), _padded(width)
     parts = torch.empty(int(plan[PARTS + 1] - plan[PARTS]), heads, padded + 16, dtype=torch.float32)
-    addresses = (tensor.data_ptr() for tensor in (*inputs, plan, parts, output))
+    addresses = [tensor.data_ptr() for tensor in (*inputs, plan, parts, output)]
     sizes = tokens, heads, key.shape[1], width, padded, window
-    arguments = _Arguments(
-        0, 0, *struct.unpack("2q", struct.pack("2d", scale, cap)), int(pool), *addresses, *sizes
-    )
     kernel, threads = _kernel(key.dtype).address, torch.get_num_threads()
     for phase in (WRITE, READ, MERGE):
-        arguments[:2] = phase, 0
-        _parallel_for(0, threads, 1, kernel, arguments)
+        arguments = struct.pack("2q2d13q", phase, 0, scale, cap, int(pool), *addresses, *sizes)
+        parallel_for(0, threads, 1, kernel, ctypes.create_string_buffer(arguments))
     return output.to(value.dtype)
 
 
@@ -92,7 +80,7 @@ def _kernel(dtype: torch.dtype) -> Any:
     return kernel
 
 
-@_jit
+@jit
 def _write(counter: Any, plan: Any, shape: Any, pool: Any, key: Any, value: Any) -> None:
     _, kv_heads, width, padded = shape
     size, writes, count = BLOCK * (width + padded), at(plan, plan[WRITES]), plan[WRITES + 1] - plan[WRITES]
@@ -117,7 +105,7 @@ def _write(counter: Any, plan: Any, shape: Any, pool: Any, key: Any, value: Any)
                     target[width * BLOCK + offset * padded + d] = values[d]
 
 
-@_jit
+@jit
 def _read(
     counter: Any,
     plan: Any,
@@ -133,12 +121,8 @@ def _read(
     heads, kv_heads, width, padded = shape
     group, size = heads // kv_heads, BLOCK * (width + padded)
     most = max(TILE_ROWS, group)
-    scratch = np.empty(most * (2 * padded + 2 * BLOCK + 2) + 16, np.float32)
-    queries = pointer((scratch.ctypes.data + 63) // 64 * 64, np.float32)
-    sums = at(queries, most * padded)
-    scores = at(sums, most * padded)
-    totals = at(scores, most * BLOCK)
-    peaks, positions = at(totals, most * BLOCK), np.empty(most, np.int64)
+    queries, sums, peaks = scratch(most * padded), scratch(most * padded), scratch(most)
+    scores, totals, positions = scratch(most * BLOCK), scratch(most * BLOCK), np.empty(most, np.int64)
     factor = np.float32(scale * (2 * LOG2_E / cap if cap else LOG2_E))
 
     while True:
@@ -168,7 +152,7 @@ def _read(
             following = at(pool, (table[min(block + 1, tile[4])] * kv_heads + head) * size)
             for row in range(rows):
                 store(scores, row * BLOCK, full(0))
-            _add_product(scores, BLOCK, queries, padded, rows, keys, BLOCK, width, values)
+            add_product(scores, BLOCK, queries, padded, rows, keys, BLOCK, width, values)
             for row in range(rows):
                 line, last = load(scores, row * BLOCK), positions[row] - block * BLOCK
                 if cap:  # cap * tanh(score / cap)
@@ -185,7 +169,7 @@ def _read(
                 store(totals, row * BLOCK, load(totals, row * BLOCK) + line)
             live = min(BLOCK, newest + 1 - block * BLOCK)
             for d in range(0, padded, BLOCK):
-                _add_product(
+                add_product(
                     at(sums, d),
                     padded,
                     scores,
@@ -203,14 +187,13 @@ def _read(
             for d in range(0, padded, BLOCK):
                 store(target, d, load(sums, row * padded + d))
             target[padded], target[padded + 1] = peaks[row], lanes.total(load(totals, row * BLOCK))
-    scratch[0] = 0  # Numba frees an array after its last use, and knows nothing of the pointers
 
 
-@_jit
+@jit
 def _merge(counter: Any, plan: Any, shape: Any, parts: Any, output: Any, tokens: int) -> None:
     heads, _, width, padded = shape
     starts, step = at(plan, plan[STARTS]), heads * (padded + 16)
-    line = np.empty(BLOCK, np.float32)
+    line = scratch(BLOCK)
     while True:
         token = lanes.take_number(counter)
         if token >= tokens:
@@ -227,63 +210,6 @@ def _merge(counter: Any, plan: Any, shape: Any, parts: Any, output: Any, tokens:
                     weight = exp2(part[i * step + padded] - top)
                     mixed = fma(weight, load(part, i * step + d), mixed)
                     total = fma(weight, part[i * step + padded + 1], total)
-                store(pointer(line.ctypes.data, np.float32), 0, mixed / total)
+                store(line, 0, mixed / total)
                 for lane in range(min(BLOCK, width - d)):
                     output[(token * heads + head) * width + d + lane] = line[lane]
-
-
-@_jit
-def _add_product(
-    out: Any,
-    out_step: int,
-    left: Any,
-    left_step: int,
-    rows: int,
-    right: Any,
-    step: int,
-    depth: int,
-    ahead: Any,
-) -> None:
-    """out[rows, lanes] += left[rows, depth] @ right[depth, lanes], while `ahead` comes from memory."""
-    while rows:
-        operands = out, out_step, left, left_step, right, step, depth, ahead
-        # Each call has a constant height, so that its sums stay in registers.
-        if rows >= 6:
-            done = _add_rows(6, *operands)
-        elif rows == 4:
-            done = _add_rows(4, *operands)
-        elif rows >= 3:
-            done = _add_rows(3, *operands)
-        elif rows == 2:
-            done = _add_rows(2, *operands)
-        else:
-            done = _add_rows(1, *operands)
-        out, left, rows = at(out, done * out_step), at(left, done * left_step), rows - done
-
-
-@_inline
-def _add_rows(
-    rows: int,
-    out: Any,
-    out_step: int,
-    left: Any,
-    left_step: int,
-    right: Any,
-    step: int,
-    depth: int,
-    ahead: Any,
-) -> int:
-    a = b = c = d = e = f = full(0)
-    for i in range(depth):
-        lanes.prefetch(ahead, i * BLOCK)
-        line = load(right, i * step)
-        a = fma(left[i], line, a)
-        b = fma(left[left_step + i], line, b) if rows > 1 else b
-        c = fma(left[2 * left_step + i], line, c) if rows > 2 else c
-        d = fma(left[3 * left_step + i], line, d) if rows > 3 else d
-        e = fma(left[4 * left_step + i], line, e) if rows > 4 else e
-        f = fma(left[5 * left_step + i], line, f) if rows > 5 else f
-    sums = a, b, c, d, e, f
-    for row in range(rows):
-        store(out, row * out_step, load(out, row * out_step) + sums[row])
-    return rows

@@ -152,7 +152,7 @@ def _read(
             start = (tl.load(table + block).to(tl.int64) * KV_HEADS + kv_head) * (2 * BLOCK * WIDTH)
             keys = pool + start + cell[:, None] * WIDTH + d[None, :]
             scores = tl.dot(q, tl.load(keys, inside, 0).T, input_precision="ieee") * scale
-            if CAP:  # CAP * tanh(score / CAP)
+            if CAP > 0:  # CAP * tanh(score / CAP)
                 scores = (1 - 2 / (tl.exp2(scores * (2 / CAP)) + 1)) * (CAP * LOG2_E)
             age = position[:, None] - (block * BLOCK + cell)[None, :]
             scores = tl.where((age >= 0) & (age < WINDOW), scores, -float("inf"))

@@ -4,7 +4,7 @@ These are LLVM's portable vector operations, which it splits to suit the CPU at 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -13,8 +13,8 @@ from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, overload, register_model
 
 WIDTH = 64
-# Numba has no 16-bit floats, so these integer types stand for them.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+# Numba has no 16-bit floats, so these integer types stand for them, and for a pair of bfloat16s.
+BFLOAT16, FLOAT16, PAIR = types.uint16, types.int16, types.uint32
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(_INT, WIDTH)
@@ -33,17 +33,24 @@ def _call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any
     return builder.call(get_or_insert_function(builder.module, kind, f"llvm.{name}"), args, **flags)
 
 
+def _pick(builder: Any, x: Any, y: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(x, y, ir.VectorType(_INT, len(lanes))(list(lanes)))
+
+
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, WIDTH)(ir.Undefined), number, _INT(0))
+    return _pick(builder, first, first, [0] * WIDTH)
+
+
 def _lanewise(result: Any, emit: Callable[..., Any]) -> Any:
     """A function of lanes. A number among its arguments stands for that number in every lane."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def spread(value: Any, kind: Any) -> Any:
-            number = context.cast(builder, value, kind, types.float32)
-            first = builder.insert_element(_FLOATS(ir.Undefined), number, _INT(0))
-            return builder.shuffle_vector(first, first, _INTS(None))
-
-        pairs = zip(args, signature.args, strict=True)
-        return emit(builder, *(value if kind == LANES else spread(value, kind) for value, kind in pairs))
+        lanes = (
+            value if kind == LANES else _spread(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(args, signature.args, strict=True)
+        )
+        return emit(builder, *lanes)
 
     by_arity = [
         lambda _, x: (result(x), codegen),
@@ -113,14 +120,29 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def scratch(_: Any, size: Any) -> Any:
+    """Room on the stack for so many floats, until the function returns."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = builder.alloca(ir.FloatType(), args[0])
+        room.align = 64
+        return room
+
+    return types.CPointer(types.float32)(types.int64), codegen
+
+
+def _place(context: Any, builder: Any, base: Any, args: Any) -> Any:
+    element = ir.HalfType() if base.dtype == FLOAT16 else context.get_value_type(base.dtype)
+    return builder.bitcast(builder.gep(args[0], args[1:2]), ir.VectorType(element, WIDTH).as_pointer())
+
+
+@intrinsic
 def load(_: Any, base: Any, offset: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        element = ir.HalfType() if base.dtype == FLOAT16 else context.get_value_type(base.dtype)
-        place = builder.bitcast(builder.gep(args[0], args[1:]), ir.VectorType(element, WIDTH).as_pointer())
-        raw = builder.load(place, align=2)
+        raw = builder.load(_place(context, builder, base, args), align=2)
         if base.dtype == BFLOAT16:
             return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS(16)), _FLOATS)
-        return builder.fpext(raw, _FLOATS) if base.dtype == FLOAT16 else raw
+        return builder.fpext(raw, _FLOATS) if base.dtype == FLOAT16 else builder.bitcast(raw, _FLOATS)
 
     return LANES(base, types.int64), codegen
 
@@ -128,22 +150,45 @@ def load(_: Any, base: Any, offset: Any) -> Any:
 @intrinsic
 def store(_: Any, base: Any, offset: Any, value: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(
-            args[2], builder.bitcast(builder.gep(args[0], args[1:2]), _FLOATS.as_pointer()), align=4
-        )
+        place, raw = _place(context, builder, base, args), args[2]
+        if base.dtype == BFLOAT16:  # to the nearest, and ties to even
+            bits = builder.bitcast(raw, _INTS)
+            half = builder.add(builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1)), _INTS(0x7FFF))
+            raw = builder.trunc(
+                builder.lshr(builder.add(bits, half), _INTS(16)), ir.VectorType(ir.IntType(16), WIDTH)
+            )
+        builder.store(raw, place, align=2)
 
-    return types.void(types.CPointer(types.float32), types.int64, LANES), codegen
+    return types.void(base, types.int64, LANES), codegen
 
 
 @intrinsic
-def prefetch(_: Any, base: Any, offset: Any) -> Any:
-    """Starts to fetch what `load` would read."""
+def multiply_add(_: Any, number: Any, line: Any, sums: Any) -> Any:
+    """`number * line + sums`. For a pair, it adds both products, which needs AVX-512 BF16."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.bitcast(builder.gep(args[0], args[1:]), ir.IntType(8).as_pointer())
-        for line in range(0, WIDTH * base.dtype.bitwidth // 8, 64):
-            place = builder.gep(start, [_INT(line)])
-            _call(builder, "prefetch.p0", ir.VoidType(), place, _INT(0), _INT(3), _INT(1))
+        if number != PAIR:
+            return _call(builder, "fmuladd.v64f32", _FLOATS, _spread(builder, args[0]), *args[1:])
+        inputs = [_spread(builder, args[0]), builder.bitcast(args[1], _INTS)]
+        registers = []
+        for start in range(0, WIDTH, 16):
+            operands = [_pick(builder, x, x, range(start, start + 16)) for x in (args[2], *inputs)]
+            registers.append(_call(builder, "x86.avx512bf16.dpbf16ps.512", operands[0].type, *operands))
+        low, high = (_pick(builder, *registers[i : i + 2], range(32)) for i in (0, 2))
+        return _pick(builder, low, high, range(WIDTH))
+
+    return LANES(number, LANES, LANES), codegen
+
+
+@intrinsic
+def prefetch(_: Any, base: Any, count: Any) -> Any:
+    """Starts to fetch `count` elements: 64 at most, and in whole cache lines."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for offset in map(args[1].type, range(0, WIDTH, 512 // base.dtype.bitwidth)):
+            with builder.if_then(builder.icmp_signed("<", offset, args[1])):
+                place = builder.bitcast(builder.gep(args[0], [offset]), ir.IntType(8).as_pointer())
+                _call(builder, "prefetch.p0", ir.VoidType(), place, _INT(0), _INT(3), _INT(1))
 
     return types.void(base, types.int64), codegen
 

@@ -1,0 +1,48 @@
+"""What each job wants from its logits."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shear_lmeval.engine import sampler
+from shear_lmeval.engine.device import upload
+from shear_lmeval.engine.request import Sampling, Span
+
+
+def choose(spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
+    """For each row of logits: the token chosen, and the log-probability that its job asks for, if any."""
+    tensor = partial(upload, device=logits.device)
+    draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
+    targets: list[tuple[int, int]] = []  # (row, token)
+    bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows
+    confident: list[int] = []
+    row = 0
+    for span in spans:
+        job, count = span.job, span.logits
+        if job.scoring:
+            targets += enumerate(job.tokens[span.end + 1 - count : span.end + 1], row)
+        elif job.request.sampling.temperature and count:
+            draws[job.request.sampling] += enumerate(job.keys(count), row)
+        if job.ban:
+            bans[job.ban.tokens] += range(row, row + count)
+        if job.request.confidences:
+            confident += range(row, row + count)
+        row += count
+    logprobs = torch.zeros(row, device=logits.device)
+    if confident:
+        rows = tensor(confident)
+        logprobs[rows] = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32).amax(-1)
+    for banned, where in bans.items():
+        if where:
+            logits[tensor(where)[:, None], tensor(banned)] = -torch.inf
+    chosen = sampler.argmax(logits)
+    for sampling, pairs in draws.items():
+        rows, keys = map(tensor, zip(*pairs, strict=True))
+        chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, keys)
+    if targets:
+        rows, tokens = map(tensor, zip(*targets, strict=True))
+        every = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32)
+        logprobs[rows] = every.gather(1, tokens[:, None])[:, 0]
+    return chosen.tolist(), logprobs.tolist()

@@ -1,0 +1,98 @@
+"""Each kernel against float64 arithmetic."""
+
+import random
+
+import pytest
+import torch
+
+from shear_lmeval.engine import Job, Request, Span, attention, device
+from shear_lmeval.engine.plan import TILES, make_plan, section
+from shear_lmeval.engine.store import Pool, Store
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def plain_attention(query, key, value, window, cap):
+    """The last of a sequence's tokens are the queries."""
+    query, key, value = (x.double().transpose(0, 1) for x in (query, key, value))
+    key, value = (x.repeat_interleave(len(query) // len(key), 0) for x in (key, value))
+    scores = query @ key.mT * 0.2
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    positions = torch.arange(key.shape[1])
+    age = positions[-query.shape[1] :, None] - positions
+    return (scores.masked_fill((age < 0) | (age >= window), -torch.inf).softmax(-1) @ value).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "width", "window", "cap"),
+    [
+        (torch.float32, 4, 4, 8, attention.NO_WINDOW, 0.0),
+        (torch.float32, 7, 1, 96, 300, 5.0),
+        (torch.bfloat16, 12, 2, 128, attention.NO_WINDOW, 0.0),
+        (torch.bfloat16, 4, 2, 256, 70, 50.0),
+        (torch.float16, 15, 5, 64, attention.NO_WINDOW, 0.0),
+    ],
+)
+def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, window, cap):
+    torch.manual_seed(0)
+    rng, store, kernels = random.Random(0), Store(999), attention.kernels(DEVICE)
+    pool, seen = Pool.empty(kernels.block_size(kv_heads, width), dtype, DEVICE), {}
+
+    def start(parent=None, shared=0):
+        job = Job(Request([]), [])
+        seen[job] = seen[parent][:shared] if parent else torch.empty(0, 2, kv_heads, width, dtype=dtype)
+        job.blocks = store.share(parent.blocks, shared) if parent else job.blocks
+        return job
+
+    def feed(job, count):
+        span = Span(job, len(seen[job]), [0] * count)
+        seen[job] = torch.cat([seen[job], torch.randn(count, 2, kv_heads, width).to(dtype)])
+        job.blocks = store.extend(job.blocks, span.end)
+        return span
+
+    def check(spans, splits):
+        pool.grow(store.size)
+        tile_tokens = kernels.TILE_ROWS // (heads // kv_heads)
+        plan, store.copies = make_plan(spans, store.copies, tile_tokens, splits), {}
+        new = torch.cat(
+            [seen[span.job][span.start :] for span in spans] + [seen[spans[0].job][:3] * torch.nan]
+        )
+        query = torch.randn(len(new), heads, width).to(dtype)  # the last three tokens are padding
+        inputs = (x.to(DEVICE) for x in (query, new[:, 0], new[:, 1]))
+        output = torch.ops.shear.attend(*inputs, pool.address, device.upload(plan, DEVICE), 0.2, window, cap)
+        sizes = [len(span.tokens) for span in spans]
+        for span, q, ours in zip(spans, query[:-3].split(sizes), output[:-3].cpu().split(sizes), strict=True):
+            expected = plain_attention(q, *seen[span.job].unbind(1), window, cap)
+            assert (ours - expected).norm() / expected.norm() < TOLERANCE[dtype]
+
+    trace = start()
+    spans = [feed(trace, 700)]
+    jobs = [trace, start(trace, 333)]  # shares what this very pass computes
+    check([*spans, feed(jobs[1], 5)], splits=1)
+    for splits in (4, 256):
+        jobs += [start(rng.choice(jobs[:2]), rng.randint(1, 338)) for _ in range(5)] + [start(trace, 640)]
+        check([feed(job, rng.choice([1, 1, 17, 90])) for job in jobs], splits)
+
+
+def test_forks_read_their_shared_blocks_together():
+    store, jobs = Store(999), [Job(Request([]), []) for _ in range(8)]
+    trace = store.extend(jobs[0].blocks, 16 * 64)
+    for job in jobs:
+        job.blocks = store.extend(store.share(trace, 16 * 64), 16 * 64 + 1)
+    plan = make_plan([Span(job, 16 * 64, [0]) for job in jobs], {}, tile_tokens=8, splits=256)
+    *_, first, last = section(plan, TILES).reshape(-1, 5).T
+    assert (last - first + 1).sum() == 16 + 8
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 50, 401])
+def test_the_linear_kernel_rounds_the_exact_product(rows):
+    linear = pytest.importorskip("shear_lmeval.engine.kernels.linear")
+    torch.manual_seed(rows)
+    weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((192, 302), (192,), (1, rows, 302)))
+    if not linear.suits(weight):
+        pytest.skip("needs AVX-512 BF16 without AMX")
+    for offset in (bias, None):
+        exact = x.double() @ weight.double().T + (0 if offset is None else offset.double())
+        ours = linear.multiply(linear.pack(weight), offset, x)
+        assert ((ours - exact).abs() <= exact.abs() * 2**-8 + 1e-4).all()
