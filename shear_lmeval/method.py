@@ -5,11 +5,12 @@ from typing import Any
 
 from shear_lmeval.editing.artifact import Artifact
 from shear_lmeval.editing.editor import Editor, TokenEditor
-from shear_lmeval.editing.steps import StepRule
+from shear_lmeval.editing.steps import THINK_END, StepRule
 from shear_lmeval.errors import ShearError
 from shear_lmeval.generation.question import Procedure, Question, digest, single
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.pieces import Edit
+from shear_lmeval.pieces.baselines import thinking_end
 from shear_lmeval.response import Record
 from shear_lmeval.settings import Settings
 from shear_lmeval.voting.procedures import consistency, vote
@@ -36,6 +37,13 @@ def edit_scale(settings: Settings, artifact: Artifact) -> float:
             "run `shear build` again, or use a method with no strength"
         )
     return settings.strength / size
+
+
+def check_tokenizer(settings: Settings, artifact: Artifact | None, tokenizer: Any) -> None:
+    """Refuses a model that does not think, if the method needs one, before its weights load."""
+    for piece in settings.pieces("rewrite"):
+        if "thinking" in piece.roles:
+            thinking_end(tokenizer, artifact.info.think_end if artifact else THINK_END, piece.name)
 
 
 class Method:

@@ -51,16 +51,18 @@ def instruct(question: Question, instruction: str) -> Question:
     return question.reworded(f"{text[: len(text) - len(rest)]}{instruction}\n\n{rest}")
 
 
-def thinking_end(tokenizer: Any, think_end: str | None, name: str) -> str:
-    """The marker that the user gave, else the one that the chat template knows.
+def thinking_end(tokenizer: Any, think_end: str, name: str) -> str:
+    """`think_end` if it is not the default, else the marker that the chat template knows.
 
     A vocabulary is weaker evidence, since a family's models share one whether they think or not.
     """
+    if think_end != THINK_END:
+        return think_end
     known = str(tokenizer.chat_template) if tokenizer.chat_template else tokenizer.get_vocab()
     found = (
         closer for closer, opener in thinking_markers(None).items() if closer in known or opener in known
     )
-    if marker := think_end or next(found, None):
+    if marker := next(found, None):
         return marker
     raise ShearError(
         f"{name} needs a thinking model, and {tokenizer.name_or_path} shows no thinking marker: "
@@ -93,8 +95,7 @@ def _thinking(question: Question, name: str) -> tuple[str, bool]:
 
 @lru_cache(4)
 def _closer(codec: Codec, name: str) -> str:
-    given = codec.always_thinks or codec.think_end != THINK_END
-    return thinking_end(codec.tokenizer, codec.think_end if given else None, name)
+    return codec.think_end if codec.always_thinks else thinking_end(codec.tokenizer, codec.think_end, name)
 
 
 @lru_cache(4)

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from lm_eval.api.instance import Instance
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shear_lmeval.editing.artifact import TokenFit
@@ -11,6 +12,7 @@ from shear_lmeval.errors import ShearError, validated
 from shear_lmeval.generation.driver import drive
 from shear_lmeval.generation.question import Question
 from shear_lmeval.generation.text import Codec
+from shear_lmeval.harness.model import ShearLM
 from shear_lmeval.method import Method, edit_scale, make_edit
 from shear_lmeval.settings import Settings
 from tests import reference, tiny
@@ -93,6 +95,27 @@ def test_token_confidence_survives_forks_and_eviction(model, codec, kv_tokens):
             model, codec.decode, prompt, len(response), ARTIFACT, forced=response, by_token=True, beta=12
         )
         assert_steps(job, steps)
+
+
+def test_token_confidence_survives_a_resumed_trace(talker_folder, tmp_path):
+    replace(ARTIFACT, info=ARTIFACT.info.model_copy(update={"model": talker_folder})).save(tmp_path / "a")
+    voting = {"method": "shear_token+vote", "split": "paragraph", "vote_stop": "all"}
+    lm, records = ShearLM(talker_folder, method="vanilla"), []
+    for settings in ({"method": "shear_token"}, voting, voting | {"resume": False}):
+        lm.use(Settings(**settings, artifact=str(tmp_path / "a"), beta=12))
+        before = lm.engine.counts.kept
+        responses = lm.generate_until(tiny.asks())
+        records.append(([r.record for r in responses], lm.engine.counts.kept - before))
+    (_, traced), (resumed, forked), (unbroken, both) = records
+    assert traced + forked == both
+    assert [(r.text, r.vote.answers) for r in resumed] == [(r.text, r.vote.answers) for r in unbroken]
+    ours, theirs = ([s["alpha"] for r in run for s in r.steps] for run in (resumed, unbroken))
+    assert ours == pytest.approx(theirs, abs=5e-3)
+
+    for method in ("shear_token", "cod"):
+        lm.use(Settings(method=method, artifact=str(tmp_path / "a")))
+        with pytest.raises(ShearError, match="cannot give a loglikelihood"):
+            lm.loglikelihood([Instance("loglikelihood", {}, ("Hello", " So"), 0)])
 
 
 def test_a_step_knows_its_place_in_the_text(model, codec):

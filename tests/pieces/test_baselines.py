@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lm_eval.models.huggingface import HFLM
 from transformers import AutoTokenizer
 
 from shear_lmeval.editing.artifact import built_folder
@@ -12,6 +13,7 @@ from shear_lmeval.grading import extract_answer
 from shear_lmeval.harness.model import ShearLM
 from shear_lmeval.pieces import edit, registry
 from shear_lmeval.pieces.baselines import DRAFT, FINISHED, SECOND_THOUGHT
+from shear_lmeval.settings import Settings
 from tests import tiny
 
 TEMPLATE = (
@@ -114,8 +116,11 @@ def test_which_tokens_are_second_thoughts():
 
 
 @pytest.mark.parametrize("method", ["nothinking", "nowait"])
-def test_a_thinking_method_refuses_what_does_not_think(thinker, talker_folder, method):
+def test_a_thinking_method_refuses_what_does_not_think(thinker, talker_folder, method, monkeypatch):
     with pytest.raises(ShearError, match=f"{method} needs a thinking model"):
+        ShearLM(talker_folder, method="vanilla").use(Settings(method=method))
+    with monkeypatch.context() as patch, pytest.raises(ShearError, match=f"{method} needs a thinking model"):
+        patch.delattr(HFLM, "_create_model")
         ShearLM(talker_folder, method=method)
     assert texts(ShearLM(talker_folder, method=method, think_end_token="</think>"), ["Hi"], max_gen_toks=2)
     lm = ShearLM(thinker, method=method)
