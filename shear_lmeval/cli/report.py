@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from shear_lmeval.report import TRACE_MB, write_report
+
 
 def report(
     folders: Annotated[
@@ -18,10 +20,11 @@ def report(
     metric: Annotated[
         str | None, Option(help="Rank by this one, such as maj@16, in place of the usual.")
     ] = None,
+    trace_mb: Annotated[
+        float, Option(min=0, help="The most megabytes of traces that the page holds.")
+    ] = TRACE_MB,
 ) -> None:
     """Rank saved runs, with intervals and paired tests, as Markdown, CSV, LaTeX and a page."""
-    from shear_lmeval.report import write_report  # the other commands need none of its libraries
-
     output = output or (folders[0].parent if folders[0].is_file() else folders[0])
-    typer.echo(write_report(folders, output, baseline=baseline, metric=metric))
+    typer.echo(write_report(folders, output, baseline=baseline, metric=metric, trace_mb=trace_mb))
     typer.echo(f"\nWrote {output / 'index.html'}, and leaderboard.md, .csv and .tex beside it.")

@@ -8,9 +8,16 @@ from shear_lmeval.report import formats, page
 from shear_lmeval.report.boards import make_boards
 from shear_lmeval.report.runs import read_runs
 
+TRACE_MB = 48  # keeps a page quick to open, and under what static hosts accept
+
 
 def write_report(
-    folders: Sequence[Path], output: Path, *, baseline: str | None = None, metric: str | None = None
+    folders: Sequence[Path],
+    output: Path,
+    *,
+    baseline: str | None = None,
+    metric: str | None = None,
+    trace_mb: float = TRACE_MB,
 ) -> str:
     """Writes leaderboard.md, .csv and .tex and index.html into `output`, and returns the tables as text."""
     index = output / "index.html"
@@ -22,7 +29,7 @@ def write_report(
         "leaderboard.md": formats.markdown(boards, notes),
         "leaderboard.csv": formats.spreadsheet(boards),
         "leaderboard.tex": formats.latex(boards, notes),
-        index.name: page.render(boards, notes),
+        index.name: page.render(boards, notes, trace_mb),
     }
     try:
         output.mkdir(parents=True, exist_ok=True)

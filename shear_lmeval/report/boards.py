@@ -1,5 +1,6 @@
 """Sorts runs into leaderboards whose rows may be compared, and compares them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from shear_lmeval.errors import ShearError
 from shear_lmeval.report import protocol, statistics
 from shear_lmeval.report.runs import Run
 from shear_lmeval.report.samples import Json
+
+SHARES = re.compile(r"acc|exact|math_|@|pass|^em$|_answer$|cut_off")
 
 
 class Row:
@@ -96,7 +99,8 @@ def _labels(runs: Sequence[Run]) -> dict[tuple[str, str], str]:
             names: set[str] = set()
             for other in peers.values():
                 differing = {name for name in settings if name in other and other[name] != settings[name]}
-                names |= differing or settings.keys() - other.keys()
+                # The digest of the pieces changes with their settings, which say more.
+                names |= differing - {"pieces"} or differing or settings.keys() - other.keys()
             shown = protocol.listed({name: settings[name] for name in names})
             labels[key] = f"{method} ({shown})" if shown else method
     return labels
@@ -129,11 +133,9 @@ def _board(number: int, runs: list[Run], labels: dict[tuple[str, str], str], wan
     seeds: dict[tuple[str, str], dict[object, Run]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: (run.parts[0].values is not None, run.date)):
         if earlier := seeds[_key(run)].get(run.seed):
-            notes.append(
-                f"{labels[_key(run)]}: {earlier.file} is the same run as {run.file}, so only the latter counts."
-            )
+            notes.append(f"{labels[_key(run)]}: {earlier.file} repeats {run.file}, and is not counted.")
         seeds[_key(run)][run.seed] = run
-    share = all(_is_share(part) for run in runs for part in run.parts)
+    share = _is_share(runs)
     rows = [
         Row(labels[key], sorted(kept.values(), key=lambda run: run.date), share)
         for key, kept in seeds.items()
@@ -164,12 +166,12 @@ def _board(number: int, runs: list[Run], labels: dict[tuple[str, str], str], wan
             )
             if len(row.run_scores) != len(baseline.run_scores):
                 notes.append(
-                    f"{row.label} and {baseline.label} have unequal numbers of runs, which weakens the test."
+                    f"{row.label} and {baseline.label} differ in their number of runs, which weakens p."
                 )
     if unlogged := [row.label for row in rows if not all(run.conditions.get("prompts") for run in row.runs)]:
         notes.append(
-            f"No samples for {'; '.join(unlogged)}, so there is no paired test, and prompts and problems were "
-            "checked by their settings alone. Run with --log_samples."
+            f"No samples for {'; '.join(unlogged)}, so no paired test, and only settings show that the "
+            "prompts and problems agree. Run with --log_samples."
         )
     elif len(rows) > 1 and not any(row.paired for row in rows):
         notes.append("This metric is not the mean of the logged scores, so there is no paired test.")
@@ -182,6 +184,9 @@ def _board(number: int, runs: list[Run], labels: dict[tuple[str, str], str], wan
     )
 
 
-def _is_share(part: statistics.Part) -> bool:
-    values = [part.score] if part.values is None else [part.values.min(), part.values.max()]
-    return all(0 <= value <= 1 for value in values)
+def _is_share(runs: list[Run]) -> bool:
+    """Without each problem's score only the name can tell, as a correlation may also lie in that range."""
+    parts = [part for run in runs for part in run.parts]
+    logged = [part.values for part in parts if part.values is not None]
+    within = all(0 <= part.score <= 1 for part in parts) and all(0 <= v.min() <= v.max() <= 1 for v in logged)
+    return within and bool(logged or SHARES.search(runs[0].metric.partition(",")[0]))

@@ -17,7 +17,6 @@ from shear_lmeval.report import protocol, tables
 from shear_lmeval.report.boards import Board, Row
 from shear_lmeval.report.samples import Json, Samples, grades
 
-TRACE_BYTES = 48 * 2**20  # of packed traces in a page, which keeps it under what static hosts accept
 MARK = b'<meta name="generator" content="shear-lmeval'
 QUESTIONS = ("problem", "Problem", "question", "question_content")
 
@@ -28,10 +27,10 @@ def is_ours(path: Path) -> bool:
     return MARK in opening or not opening
 
 
-def render(boards: Sequence[Board], notes: Sequence[str]) -> str:
+def render(boards: Sequence[Board], notes: Sequence[str], trace_mb: float) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("assets"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    traces = _pack(boards)
+    traces = _pack(boards, trace_mb * 1e6)
     return environment.get_template("page.html").render(
         version=version("shear-lmeval"),
         models=list(dict.fromkeys(board.conditions["model"] for board in boards)),
@@ -78,7 +77,7 @@ def _describe(board: Board) -> Json:
             "score": row.score,
             "interval": row.interval,
             "tokens": row.tokens,
-            "votes": "vote_stop" in row.runs[0].settings,
+            "gap": row.paired and row.paired.interval,
             "entropy": {"right": entropies[1], "wrong": entropies[0]},
             "scores": None if scores is None else scores.round(4).tolist(),
         }
@@ -95,7 +94,7 @@ def _describe(board: Board) -> Json:
     }
 
 
-def _pack(boards: Sequence[Board]) -> dict[str, str]:
+def _pack(boards: Sequence[Board], limit: float) -> dict[str, str]:
     """Where not all will fit, the tables take turns, each with the problems on which its rows differ most."""
     turns = []
     for board in boards:
@@ -105,10 +104,11 @@ def _pack(boards: Sequence[Board]) -> dict[str, str]:
             turns += [(turn, board, place, problems[place]) for turn, place in enumerate(order)]
     packed, size = {}, 0
     for _, board, place, doc_id in sorted(turns, key=lambda entry: entry[0]):
+        if size >= limit:
+            break
         problem = to_json(_problem(board, place, doc_id), inf_nan_mode="null")
         text = packed[f"{board.number}-{doc_id}"] = base64.b64encode(zlib.compress(problem, 3)).decode()
-        if (size := size + len(text)) > TRACE_BYTES:
-            break
+        size += len(text)
     return packed
 
 

@@ -60,6 +60,8 @@ def method(results: Json) -> tuple[str, Json]:
     settings = {name: value for name, value in ours["settings"].items() if name not in IMMATERIAL}
     if "artifact" in ours:
         settings["artifact"] = ours["artifact"]["sha256"][:8]
+    if "pieces_sha256" in ours:
+        settings["pieces"] = ours["pieces_sha256"][:8]
     return settings.pop("method"), {"engine": "hf"} | settings
 
 
@@ -67,15 +69,18 @@ def seed(results: Json, sampled: bool) -> Any:
     """What makes this run's draws its own. None if it draws nothing, so that any other run repeats it."""
     config = results["config"]
     if ours := config.get("shear"):
-        settings = ours["settings"]
-        votes = "vote_stop" in settings and (settings.get("completions") != "greedy" or "samples" in settings)
-        return ours["seed"] if sampled or votes or "random" in settings["method"] else None
+        return ours["seed"] if sampled or _vote_draws(ours["settings"]) else None
     if not sampled:
         return None
     if provenance.backend(results) == "vllm":  # it ignores --seed
         return provenance.model_arguments(results).get("seed", 1234)
     given = (config.get("torch_seed"), provenance.model_arguments(results).get("seed"))
     return given if given != (None, None) else results["date"]
+
+
+def _vote_draws(settings: Json) -> bool:
+    """Independent samples, sampled completions, or the order of a sequential test."""
+    return "samples" in settings or settings.get("completions") == "sampled" or "vote_error" in settings
 
 
 def conditions(results: Json, task: str, problems: int, samples: Samples | None) -> Json:
@@ -92,7 +97,7 @@ def conditions(results: Json, task: str, problems: int, samples: Samples | None)
         bool(results.get("fewshot_as_multiturn")),
         settings.get("fewshot_split"),
     ]
-    found = {
+    found: Json = {
         "model": str(arguments.get("pretrained") or arguments.get("model") or results["model_name"]).rstrip(
             "/"
         ),

@@ -14,7 +14,7 @@ from shear_lmeval.report.samples import HEADLINES, Json, Samples, parse, read_sa
 from shear_lmeval.report.statistics import Part, score
 
 # `--output_path mine.json` gives mine_TIME.json.
-RESULTS = re.compile(r"(?!\._)(?:.*_(\d{4}-\d\d-\d\dT[\d.-]+)|results.*)\.json")
+RESULTS = re.compile(r"(?:.*_(\d{4}-\d\d-\d\dT[\d.-]+)|results.*)\.json")
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -66,7 +66,9 @@ def _find(folders: Sequence[Path]) -> dict[Path, str]:
             raise ShearError(f"{folder} does not exist")
         paths = sorted(path for path in folder.rglob("*.json") if RESULTS.fullmatch(path.name))
         for path in [folder] if folder.is_file() else paths:
-            found.setdefault(path.resolve(), str(folder.resolve().name / path.relative_to(folder)))
+            inner = path.relative_to(folder)
+            if not any(part.startswith(".") for part in inner.parts):  # half-written, or an editor's copy
+                found.setdefault(path.resolve(), str(folder.resolve().name / inner))
     return found
 
 
@@ -83,6 +85,10 @@ class _File:
         self.samples = cache(self._samples)
 
     def runs(self) -> list[Run]:
+        if unscored := [task for task in self.results["configs"] if not (self.metric or self._ranked(task))]:
+            self.notes.append(
+                f"Left out {', '.join(unscored)} in {self.name}, as no score there is a number."
+            )
         names = sorted(
             self.results["results"], key=lambda name: name in self.results["configs"]
         )  # groups first

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
+from shear_lmeval.response import Record
+
 Json = dict[str, Any]
 HEADLINES = ("math_equal,none", "pass@1,none")  # of our tasks, which log a verdict on each repeat
 
@@ -95,6 +97,6 @@ def _problem(row: Json, offset: int) -> Problem:
         prompt=digest(requests),
         prompt_bytes=max(sum(len(str(text).encode()) for text in request) for request in requests),
         tokens=[record["vote"]["total_tokens"] if record["vote"] else record["tokens"] for record in records],
-        cut_off=[record["finish"] in ("length", "context") for record in records],
+        cut_off=[Record(record["text"], record["tokens"], record["finish"]).cut_off for record in records],
         entropy=[record["vote"] and record["vote"]["entropy"] for record in records],
     )

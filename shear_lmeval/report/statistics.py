@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special  # scipy.stats takes a second to import
 
 LEVEL = 0.05
+DRAWS = 99_999
 Z = float(special.ndtri(1 - LEVEL / 2))
 Interval = tuple[float, float]
 
@@ -115,7 +116,7 @@ def sign_flip_p(gaps: np.ndarray) -> float:
     if len(sizes) <= 1:  # the binomial, which is McNemar's exact test
         fewer = int(min((gaps > 0).sum(), (gaps < 0).sum()))
         return min(1.0, 2 * float(special.bdtr(fewer, len(gaps), 0.5)))
-    draws = 99_999 if len(sizes) <= 100 else 9_999
+    draws = DRAWS if len(sizes) <= 100 else DRAWS // 10  # each size takes a pass
     random, sums = np.random.default_rng(0), np.zeros(draws)
     for size, count in zip(sizes, counts, strict=True):
         sums += size * (2 * random.binomial(count, 0.5, draws) - count)

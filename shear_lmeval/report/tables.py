@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from shear_lmeval.report.boards import Board, Row
 from shear_lmeval.report.statistics import Interval
@@ -64,7 +65,7 @@ def table(board: Board) -> Table:
     """Columns that no row fills are left out."""
     rows, conditions = [_cells(board, row) for row in board.rows], board.conditions
     header = [name for name in rows[0] if any(row[name] != NONE for row in rows)]
-    facts = [
+    facts: list[Any] = [
         conditions["model"],
         _counted(conditions["problems"], "problem")
         + f" in {len(board.run.tasks)} tasks" * bool(board.run.tasks),

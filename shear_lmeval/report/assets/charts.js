@@ -33,13 +33,13 @@ function ticks(low, high, about) {
 }
 
 // Axes and a grid, with the scales that place a value on them.
-function axes(width, xs, ys, xName, yName) {
-  const height = 230, left = 48, right = width - 18, top = 10, bottom = height - 40;
+function axes(width, xs, ys, xName, yName, height = 230) {
+  const left = ys.length ? 48 : 18, right = width - 18, top = 10, bottom = height - 40;
   const scale = (values, from, to) => (v) => from + ((v - values[0]) / (values.at(-1) - values[0])) * (to - from);
   const x = scale(xs, left, right), y = scale(ys, bottom, top), middle = { "text-anchor": "middle" };
   const node = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, width, role: "img", "aria-label": `${yName} against ${xName}` },
+    { viewBox: `0 0 ${width} ${height}`, width, role: "img", "aria-label": yName ? `${yName} against ${xName}` : xName },
     ys.map((v) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: y(v), y2: y(v) }),
       svg("text", { x: left - 7, y: y(v) + 4, "text-anchor": "end" }, v.toLocaleString("en")),
@@ -48,7 +48,7 @@ function axes(width, xs, ys, xName, yName) {
     svg("text", { x: (left + right) / 2, y: height - 4, ...middle }, xName),
     svg("text", { transform: `translate(11 ${(top + bottom) / 2}) rotate(-90)`, ...middle }, yName),
   );
-  return { node, x, y };
+  return { node, x, y, bottom };
 }
 
 function costChart(board, width) {
@@ -63,13 +63,33 @@ function costChart(board, width) {
   for (const { tokens, range, paint } of points) {
     node.append(svg("path", { d: `M${x(tokens)} ${y(range[0])}V${y(range[1])}`, stroke: paint, "stroke-width": 2, opacity: 0.45 }));
   }
-  for (const { label, score, tokens, paint, rank } of points.toReversed()) {
+  const taken = [];
+  for (const { label, score, tokens, paint, rank } of points) {
+    const [cx, cy] = [x(tokens), y(score * unit)], way = cx > width * 0.7 ? -1 : 1;
+    let at = cx + 12 * way; // its number goes beside it, clear of the others
+    while (taken.some(([tx, ty]) => Math.abs(tx - at) < 11 && Math.abs(ty - cy) < 12)) at += 11 * way;
+    taken.push([at, cy]);
     const title = svg("title", {}, `${label}: ${(score * unit).toFixed(1)} with ${count(tokens)} tokens`);
-    const digit = { y: 3.5, "text-anchor": "middle", style: "fill:var(--card);font-size:10px;font-weight:700" };
-    const dot = svg("circle", { r: 8, fill: paint, stroke: "var(--card)" });
-    node.append(svg("g", { transform: `translate(${x(tokens)} ${y(score * unit)})` }, title, dot, svg("text", digit, rank)));
+    const digit = svg("text", { x: at, y: cy + 4, "text-anchor": "middle", style: `fill:${paint};font-weight:700` }, rank);
+    node.append(svg("g", {}, title, svg("circle", { cx, cy, r: 5, fill: paint, stroke: "var(--card)" }), digit));
   }
   return [node, key(points.map((point) => [point.paint, `${point.rank}. ${point.label}`]))];
+}
+
+function gapChart(board, width) {
+  const unit = board.share ? 100 : 1, rows = [...board.rows.entries()].filter(([, row]) => row.gap);
+  const reach = largest(rows.flatMap(([, row]) => row.gap.map(Math.abs))) * unit, xs = ticks(-reach, reach, width / 70);
+  const { node, x, bottom } = axes(width, xs, [], `${board.share ? "Points" : board.metric}, with the 95% interval`, "", Math.max(230, 45 + 34 * rows.length));
+  node.append(svg("path", { d: `M${x(0)} 4V${bottom}`, stroke: "var(--soft)", "stroke-dasharray": "3 3" }));
+  rows.forEach(([i, { label, score, gap }], place) => {
+    const y = 8 + ((place + 0.7) * (bottom - 8)) / rows.length, centre = x((score - board.rows[board.baseline].score) * unit);
+    node.append(
+      svg("path", { d: `M${x(gap[0] * unit)} ${y}H${x(gap[1] * unit)}`, stroke: colour(i), "stroke-width": 2 }),
+      svg("circle", { cx: centre, cy: y, r: 4.5, fill: colour(i) }),
+      svg("text", { class: "label", x: centre, y: y - 10, "text-anchor": "middle" }, label),
+    );
+  });
+  return node;
 }
 
 function entropyChart(row, width) {
@@ -94,24 +114,21 @@ function entropyChart(row, width) {
 }
 
 function drawCharts(board, holder) {
-  holder.replaceChildren();
-  const card = (title) => {
-    const body = el("div", {});
-    holder.append(el("section", { class: "card" }, el("h2", {}, title), body));
-    return body;
-  };
-  const cost = board.rows.some((row) => row.tokens !== null) && card("Score against tokens");
-  const entropy = board.rows.some((row) => row.votes) && card("Entropy of right and wrong answers");
-  if (cost) fill(cost, {}, [el("p", { class: "caption" }, "Bars are 95% intervals."), costChart(board, cost.clientWidth)]);
-  if (!entropy) return;
   const voters = board.rows.filter((row) => row.entropy.right.length + row.entropy.wrong.length);
-  const plot = el("div", {}), show = (i) => plot.replaceChildren(...entropyChart(voters[i], entropy.clientWidth));
-  if (!voters.length) {
-    entropy.append(el("p", { class: "caption" }, "Entropy needs every completion, in a task's samples: vote with vote_stop=all."));
-    return;
-  }
-  entropy.append(el("div", { class: "controls" }, menu("Vote", voters.map((row, i) => [i, row.label]), 0, show)), plot);
-  show(0);
+  const entropies = (width) => {
+    const plot = el("div", {}, entropyChart(voters[0], width)), options = voters.map((row, i) => [i, row.label]);
+    const show = (i) => plot.replaceChildren(...entropyChart(voters[i], width));
+    return [el("div", { class: "controls" }, menu("Vote", options, 0, show)), plot];
+  };
+  const charts = [
+    board.rows.some((row) => row.gap) && [`Difference from ${board.rows[board.baseline].label}`, (width) => gapChart(board, width)],
+    board.rows.some((row) => row.tokens !== null) && ["Score against tokens", (width) => costChart(board, width)],
+    voters.length > 0 && ["Entropy of right and wrong answers", entropies],
+  ].filter(Boolean);
+  // The cards come first, as a chart is drawn at the width that it gets.
+  const bodies = charts.map(() => el("div", {}));
+  holder.replaceChildren(...charts.map(([title], i) => el("section", { class: "card" }, el("h2", {}, title), bodies[i])));
+  charts.forEach(([, draw], i) => fill(bodies[i], {}, [draw(bodies[i].clientWidth)]));
 }
 
 // The probe's score as a line, over α as bars, along a trace.
@@ -119,7 +136,8 @@ function stepChart({ steps, tokens }) {
   const x = (token) => 2 + (token / Math.max(tokens, 1)) * 496, top = largest(steps.map((step) => Math.abs(step[3]))) || 1;
   const line = (d, paint, width) =>
     svg("path", { d, stroke: paint, "stroke-width": width, fill: "none", "stroke-linecap": "round", "vector-effect": "non-scaling-stroke" });
-  const thick = steps.length > 80 ? 1 : 4, scores = steps.map(([, token, c]) => `${x(token)} ${36 - 32 * c}`);
+  const ceiling = Math.min(ticks(0, largest(steps.map((step) => step[2])), 2).at(-1), 1), thick = steps.length > 80 ? 1 : 4;
+  const scores = steps.map(([, token, c]) => `${x(token)} ${36 - (32 * c) / ceiling}`);
   return [
     svg(
       "svg",
@@ -129,6 +147,6 @@ function stepChart({ steps, tokens }) {
       line(scores.map((point) => `M${point}h0`).join(""), "var(--accent)", thick + 1),
       line(steps.map(([, token, , alpha]) => (alpha ? `M${x(token)} 58v${(-15 * alpha) / top}` : "")).join(""), "var(--c1)", thick),
     ),
-    key([["var(--accent)", "probe score c, 0 to 1"], ["var(--c1)", steps.some((step) => step[3]) ? `α, up to ±${+top.toPrecision(3)}` : "α is 0"]]),
+    key([["var(--accent)", `probe score c, 0 to ${ceiling}`], ["var(--c1)", steps.some((step) => step[3]) ? `α, up to ±${+top.toPrecision(3)}` : "α is 0"]]),
   ];
 }

@@ -61,7 +61,7 @@ function traceView(trace, signs, parting, vote) {
 function verdict(sample, share) {
   const judged = share && (sample.score === 0 || sample.score === 1), name = sample.score ? "right" : "wrong";
   const facts = [
-    sample.answer === null ? "no answer" : sample.answer?.length <= 80 && `answered ${sample.answer}`,
+    sample.answer === null ? "no answer" : sample.answer?.length <= 80 && `${sample.vote ? "the vote chose" : "answered"} ${sample.answer}`,
     sample.tokens !== undefined && `${count(sample.vote?.total_tokens ?? sample.tokens)} tokens`,
     ENDINGS[sample.finish],
     sample.vote?.entropy != null && `entropy ${sample.vote.entropy.toFixed(2)} bits`,
@@ -166,7 +166,7 @@ function drawViewer(board, holder) {
         { class: "card" },
         el("h2", {}, "Traces"),
         places.length < board.problems.length &&
-          el("p", { class: "note" }, `To stay small, this page holds ${count(places.length)} of the ${count(board.problems.length)} problems, starting with those on which the methods differ most.`),
+          el("p", { class: "note" }, `To stay small, this page holds ${count(places.length)} of the ${count(board.problems.length)} problems, starting with those on which the methods differ most. --trace-mb raises the limit.`),
         controls,
         el("div", { class: "question" }, problem.question, el("div", { class: "small" }, `Answer: ${problem.target}`)),
         el("p", { class: "small parting" }, where),
