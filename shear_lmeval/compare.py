@@ -19,6 +19,7 @@ from shear_lmeval.harness.arguments import named_artifact, split_arguments
 from shear_lmeval.harness.cache import HARMLESS, without
 from shear_lmeval.harness.model import ShearLM
 from shear_lmeval.harness.runs import Evaluation, parse_pairs
+from shear_lmeval.harness.vllm_model import VllmLM
 from shear_lmeval.report import page
 from shear_lmeval.settings import Decoding, Settings
 
@@ -107,6 +108,8 @@ def compare(
         lm, [without(row.settings, row.settings.edit) if row in unbuilt else row.settings for row in rows]
     )
     if unbuilt:
+        if isinstance(lm, VllmLM):
+            options = options.model_copy(update={"engine": "vllm", "engine_args": lm.vllm_arguments})
         logger.warning(f"{unbuilt[0].name} needs an artifact, so this comes first: {options.command}")
         pipeline.build(options, built_folder(options.model), device, max_batch_size, model=lm.model)
         gc.collect()  # the build's engine, whose memory ours will want
@@ -127,6 +130,8 @@ def _lacks_artifact(row: Row) -> bool:
 
 
 def _build_options(shared: dict[str, Any], given: dict[str, Any]) -> BuildOptions:
+    if given.keys() & {"engine", "engine_args"}:
+        raise ShearError("--build-args cannot choose an engine: the build follows --engine and --model-args")
     marker = shared.get("think_end_token")
     inherited = {"think_end": marker} if isinstance(marker, str) else {}
     loaded = {name: str(shared[name]) for name in ("revision", "dtype") if name in shared}

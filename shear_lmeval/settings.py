@@ -110,7 +110,7 @@ class Settings(_Strict):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that this method reads, defaults included."""
-        names = ["method", "engine", "resume", "draft", "kv_tokens"]
+        names = ["method", "engine", "resume", *("draft", "kv_tokens") * (self.engine == "hf")]
         edits = self.pieces("edit")
         names += {name for p in edits for name in p.reads}.difference(*(p.ignores for p in edits))
         if self.vote:

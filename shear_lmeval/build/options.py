@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -20,7 +20,19 @@ class BuildOptions(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     think_end: str = Field("</think>", min_length=1)
     seed: int = Field(0, ge=0)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    engine: Literal["hf", "vllm"] = "hf"
+    engine_args: dict[str, Any] = {}  # vLLM's own
     refresh: bool = Field(False, exclude=True)  # a build from nothing needs none, so `command` leaves it out
+
+    @pydantic.model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine_args and self.engine != "vllm":
+            raise ValueError("--engine-args are vLLM's, and need --engine vllm")
+        return self
+
+    @pydantic.field_serializer("engine_args")
+    def _as_pairs(self, arguments: dict[str, Any]) -> str:
+        return ",".join(f"{name}={value}" for name, value in arguments.items())
 
     @property
     def command(self) -> str:

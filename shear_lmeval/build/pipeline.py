@@ -2,6 +2,7 @@
 
 import logging
 import random
+from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
@@ -28,10 +29,14 @@ from shear_lmeval.editing.steps import StepRule
 from shear_lmeval.engine import Engine
 from shear_lmeval.engine.architectures import check_architecture, exact_context
 from shear_lmeval.errors import ShearError, explain
+from shear_lmeval.generation.driver import Stepper
 from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.grading import label_steps, timeouts
 from shear_lmeval.paths import cache_dir
+from shear_lmeval.vllm_engine import VllmEngine
+from shear_lmeval.vllm_engine.arguments import check_arguments, check_device, shaping
+from shear_lmeval.vllm_engine.outline import outline
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +54,9 @@ def build(
     `model` is the one that `options` names, if it is already loaded.
     """
     check_writable(output)
+    if options.engine == "vllm":
+        check_arguments(options.engine_args)
+        check_device(device)
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
@@ -96,6 +104,7 @@ class Plan:
         # All that shapes a trace. The problems are left out, so that a larger build reuses a smaller one.
         self.checkpoint = checkpoint_version(options.model, options.revision)
         made_by = [canonical_name(options.model), self.checkpoint]
+        made_by += map(str, sorted(shaping(options.engine_args).items()))
         key = digest(made_by, options.dtype, options.max_tokens, options.anchor, options.think_end)
         self.store = TraceStore(cache_dir() / "traces" / key[:16], shape.num_hidden_layers, shape.hidden_size)
 
@@ -109,9 +118,17 @@ class Plan:
         ]
         rule = StepRule(codec.texts, options.think_end, options.anchor)
         try:
-            generate_traces(Engine(model, max_rows=max_rows), questions, rule, store, _dtype(source), quiet)
+            with self._engine(model, max_rows) as engine:
+                generate_traces(engine, questions, rule, store, _dtype(source), quiet)
         except OSError as error:
             raise ShearError(f"cannot save a trace in {store.folder}: {error.strerror}") from error
+
+    def _engine(self, model: Any, max_rows: int | None) -> AbstractContextManager[Stepper]:
+        options = self.options
+        if options.engine == "hf":
+            return nullcontext(Engine(model, max_rows=max_rows))
+        context = min(self._context, max(map(len, self.prompts)) + options.max_tokens)
+        return closing(VllmEngine(model, options.engine_args, context, max_rows, options.revision))
 
 
 def _fit_and_explain(plan: Plan, output: Path) -> dict[str, bytes]:
@@ -182,6 +199,9 @@ def _prompt(tokenizer: Any, problem: Problem) -> tuple[str, list[int]]:
 
 
 def _load(options: BuildOptions, placement: str) -> Any:
+    if options.engine == "vllm":
+        config = AutoConfig.from_pretrained(options.model, revision=options.revision)
+        return outline(options.model, config, options.revision, options.dtype)
     return AutoModelForCausalLM.from_pretrained(
         options.model, revision=options.revision, dtype=options.dtype, device_map=placement
     ).eval()

@@ -30,12 +30,19 @@ def build(
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = DEFAULT.dtype,
     device: Annotated[str | None, Option(help="By default, all the GPUs there are, else the CPU.")] = None,
     max_batch_size: Annotated[int | None, Option(min=1, help="Caps the traces that run at once.")] = None,
+    engine: Annotated[str, Option(help="hf or vllm, to generate the traces.")] = DEFAULT.engine,
+    engine_args: Annotated[str, Option(help="vLLM's own: tensor_parallel_size=4.")] = "",
     refresh: Annotated[
         bool, Option("--refresh", help="Generate again the saved traces that lack token confidence.")
     ] = False,
 ) -> None:
     """Build a model's probe and direction. A build that was stopped goes on where it was."""
-    options = validated(BuildOptions, {name: context.params[name] for name in BuildOptions.model_fields})
+    given = {name: context.params[name] for name in BuildOptions.model_fields} | {"engine_args": {}}
+    if engine_args:
+        from shear_lmeval.harness.runs import parse_pairs
+
+        given["engine_args"] = parse_pairs("--engine-args", engine_args)
+    options = validated(BuildOptions, given)
     from accelerate import PartialState  # torch takes seconds to import
 
     from shear_lmeval.build import pipeline

@@ -14,6 +14,7 @@ from shear_lmeval.generation.resuming import Resuming, Table
 from shear_lmeval.method import Method
 from shear_lmeval.paths import cache_dir
 from shear_lmeval.settings import Settings
+from shear_lmeval.vllm_engine.arguments import SPEED_ONLY
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its 
 HARMLESS = {
     *("batch_size", "max_batch_size", "draft", "kv_tokens", "token", "cache_dir", "device", "device_map"),
     *("parallelize", "max_memory", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "resume"),
+    *SPEED_ONLY,
 }
 
 

@@ -26,7 +26,7 @@ from shear_lmeval.generation.resuming import Resuming, Table
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.harness import arguments, cache, logs
 from shear_lmeval.harness.tasks.backend import running_tasks, running_uncached
-from shear_lmeval.method import Method, edit_scale
+from shear_lmeval.method import Method, check_tokenizer, edit_scale
 from shear_lmeval.response import Record, Response
 from shear_lmeval.settings import Decoding, Settings
 
@@ -36,8 +36,18 @@ Score = tuple[float, bool, list[dict[str, Any]]]  # log-probability, whether gre
 
 
 class ShearLM(HFLM):
+    ENGINE = "hf"
+
+    def __new__(cls, *_: Any, **kwargs: Any) -> "ShearLM":
+        if cls is ShearLM and kwargs.get("engine") == "vllm":
+            from shear_lmeval.harness.vllm_model import VllmLM  # it imports this module
+
+            return super().__new__(VllmLM)
+        return super().__new__(cls)
+
     def __init__(self, pretrained: Any = None, **kwargs: Any) -> None:
         settings, theirs = arguments.split_arguments(kwargs)
+        self._check_engine(settings)
         self.settings, self._hf_arguments = settings, theirs
         self._artifact = arguments.named_artifact(settings)
         if pretrained is None:
@@ -62,12 +72,17 @@ class ShearLM(HFLM):
 
     def use(self, settings: Settings) -> None:
         """Changes the method, and keeps the loaded model."""
+        self._check_engine(settings)
         if (settings.kv_tokens, settings.draft) != (self.settings.kv_tokens, self.settings.draft):
             self.__dict__.pop("engine", None)
             gc.collect()  # the next engine sizes itself by the free memory
         self.settings, self._artifact = settings, arguments.named_artifact(settings)
         self._check_artifact(self.config)
         self._make_method()
+
+    def _check_engine(self, settings: Settings) -> None:
+        if settings.engine != self.ENGINE:
+            raise ShearError(f"engine={settings.engine}: this model was made for engine={self.ENGINE}")
 
     def _make_method(self) -> None:
         artifact = self._artifact if self.settings.needs_artifact else None
@@ -93,6 +108,11 @@ class ShearLM(HFLM):
         except (OSError, ValueError) as error:
             raise ShearError(f"cannot load {pretrained}: {explain(error)}") from error
         self._check_before_loading(self.config)
+
+    def _create_tokenizer(self, *args: Any, **kwargs: Any) -> None:
+        super()._create_tokenizer(*args, **kwargs)
+        if self._hf_arguments.get("think_end_token") is None:
+            check_tokenizer(self.settings, self._artifact, self.tokenizer)
 
     def _check_before_loading(self, config: Any) -> None:
         theirs = self._hf_arguments
