@@ -1,11 +1,13 @@
-"""Runs one workload on one back end, in a process of its own, and writes what it measured.
+"""Runs workloads on one back end: a line of JSON in for each, and a line out with what it measured.
 
 `generation.py` starts this file, maybe with another Python: vLLM needs an environment of its own.
 """
 
 import json
+import os
 import resource
 import sys
+import tempfile
 import time
 from itertools import repeat
 from pathlib import Path
@@ -37,6 +39,21 @@ class Harness:
     def score(self, pairs):
         self._ask("loglikelihood", pairs)
 
+    def record(self, prompts, budget):
+        from shear_lmeval.build.traces import TraceStore, generate_traces
+        from shear_lmeval.editing.steps import StepRule
+        from shear_lmeval.generation.question import Question
+
+        lm, config = self.lm, self.lm.model.config
+        questions = [Question(lm.codec, text, lm.tok_encode(text), budget, lm.max_length) for text in prompts]
+        with tempfile.TemporaryDirectory() as folder:
+            store = TraceStore(Path(folder), config.num_hidden_layers, config.hidden_size)
+            generate_traces(lm.engine, questions, StepRule(lm.codec.texts), store, lm.model.dtype, quiet=True)
+            return sum(store.trace(question.prompt).tokens for question in questions)
+
+    def reset(self):
+        self.generate(["Warm up."], {}, [4])
+
     def _ask(self, kind, arguments):
         from lm_eval.api.instance import Instance
 
@@ -64,6 +81,10 @@ class Vllm:
         """As lm-eval's `vllm` model does it."""
         params = self._params(temperature=0, max_tokens=1, prompt_logprobs=1, detokenize=False)
         self._llm.generate([context + rest for context, rest in pairs], params, use_tqdm=False)
+
+    def reset(self):
+        self.generate(["Warm up."], {}, [4])
+        self._llm.reset_prefix_cache()
 
 
 def papers_vote(generate, work):
@@ -98,10 +119,8 @@ def time_the_edit(tap):
     return durations
 
 
-def main(work, back_end):
-    runner = (Vllm if back_end["model"] == "vllm" else Harness)(work, back_end)
-    runner.generate(["Warm up."], {}, [4])
-    ours = back_end["model"] == "shear"
+def measure(runner, work, ours):
+    runner.reset()
     editing = time_the_edit(runner.lm.method.tap) if ours and runner.lm.method.tap else []
     start = time.perf_counter()
     if work["choices"]:
@@ -110,13 +129,22 @@ def main(work, back_end):
         tokens = work["scored_tokens"]
     elif work["vote"] and not ours:
         tokens = papers_vote(runner.generate, work)
+    elif work["build"] and ours:
+        tokens = runner.record(work["prompts"], work["budget"])
     else:
         budgets = work["budget"] if work["long"] else repeat(work["budget"])
-        texts, tokens = runner.generate(work["prompts"], work["sampling"], budgets, work["repeats"])
+        _, tokens = runner.generate(work["prompts"], work["sampling"], budgets, work["repeats"])
     result = {"seconds": time.perf_counter() - start, "tokens": tokens, "editing": sum(editing)}
     return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
 
 
+def main(back_end):
+    results, runner = os.fdopen(os.dup(1), "w"), None
+    os.dup2(2, 1)  # libraries log to standard output
+    for work in map(json.loads, sys.stdin):
+        runner = runner or (Vllm if back_end["model"] == "vllm" else Harness)(work, back_end)
+        print(json.dumps(measure(runner, work, back_end["model"] == "shear")), file=results, flush=True)
+
+
 if __name__ == "__main__":
-    file = Path(sys.argv[1])
-    file.write_text(json.dumps(main(**json.loads(file.read_text()))))
+    main(json.loads(sys.argv[1]))

@@ -2,12 +2,15 @@
 
 import gzip
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from subprocess import PIPE
 from typing import Annotated
 
 import torch
@@ -20,6 +23,7 @@ from shear_lmeval.editing.artifact import Artifact, Info
 from shear_lmeval.editing.control import make_probe
 from shear_lmeval.voting.cuts import spread
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 
 
@@ -33,47 +37,47 @@ class Workload:
     vote: bool = False
     choices: int = 0  # scores so many continuations of each five-shot prompt, instead of generating
     long: bool = False  # a small random model, for as many tokens as real traces have
+    build: bool = False  # we also record every layer's states, as `shear build` does
+    command: bool = False  # `lm_eval` itself, from its start to its end, for one token
 
 
 WORKLOADS = {
     "reference": Workload(0, 64),
     "greedy-1": Workload(100, 1),
     "greedy-30": Workload(100, 30),
-    "greedy-500": Workload(100, 500),
+    "greedy-50": Workload(100, 50, budget=128),
+    "greedy-500": Workload(100, 500, budget=128),
     "sampled-1": Workload(100, 1, sampling=SAMPLED),
     "sampled-30": Workload(100, 30, sampling=SAMPLED),
-    "sampled-500": Workload(100, 500, sampling=SAMPLED),
-    "repeats-4x16": Workload(100, 4, sampling=SAMPLED, repeats=16),
+    "sampled-500": Workload(100, 500, budget=128, sampling=SAMPLED),
+    "repeats-1x16": Workload(100, 1, sampling=SAMPLED, repeats=16),
+    "repeats-30x16": Workload(100, 30, budget=128, sampling=SAMPLED, repeats=16),
     "long-8": Workload(100, 8, sampling={"temperature": 1.0}, long=True),
     "loglikelihood-30": Workload(100, 30, choices=4),
+    "build-30": Workload(100, 30, build=True),
+    "first-token": Workload(100, 1, command=True),
     "vote-8": Workload(100, 8, budget=384, vote=True),
     "vote-32": Workload(100, 32, budget=384, vote=True),
 }
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 6, "prompt_lookup_min": 3}
 
 
 def back_end(name, vote):
-    """`shear`, `vanilla`, `zero`, `no-draft`, `all`, `hf-N`, `vllm` or `vllm-ngram`."""
+    """`shear`, `vanilla`, `zero`, `no-draft`, `all`, `on-vllm`, `hf-N`, `vllm` or `vllm-ngram`."""
     if name.startswith("hf-"):
         return {"model": "hf", "arguments": {"batch_size": int(name[3:])}}
     if name.startswith("vllm"):
-        drafts = {
-            "method": "ngram",
-            "num_speculative_tokens": 5,
-            "prompt_lookup_max": 6,
-            "prompt_lookup_min": 3,
-        }
-        return {"model": "vllm", "arguments": {"speculative_config": drafts} if name == "vllm-ngram" else {}}
+        return {"model": "vllm", "arguments": {"speculative_config": DRAFTS} if name == "vllm-ngram" else {}}
     arguments = {
         "shear": {},
         "vanilla": {"method": "vanilla"},
         "zero": {"beta": 0, "lam": 0},  # all the work of editing, on vanilla's tokens
         "no-draft": {"draft": False},
         "all": {"vote_stop": "all"},
+        "on-vllm": {"engine": "vllm", "max_length": 2048},
     }[name]
-    return {
-        "model": "shear",
-        "arguments": arguments | ({"method": "vote", "split": "paragraph"} if vote else {}),
-    }
+    voting = {"method": "vote", "split": "paragraph"} if vote else {}
+    return {"model": "shear", "arguments": arguments | voting | {"resume": False}}
 
 
 def random_model(tokenizer, folder):
@@ -122,16 +126,35 @@ def prepare(spec, model, traces, folder):
     return work
 
 
-def measure(work, contender, python):
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "work.json")
-        file.write_text(json.dumps({"work": work, "back_end": contender}))
-        done = subprocess.run(
-            [python, Path(__file__).with_name("contender.py"), file], capture_output=True, text=True
-        )
-        if done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        return json.loads(file.read_text())
+class Contender:
+    """A process that keeps one back end loaded."""
+
+    def __init__(self, python, chosen):
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [python, Path(__file__).with_name("contender.py"), json.dumps(chosen)]
+        self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=self._log, text=True)
+
+    def measure(self, work):
+        print(json.dumps(work), file=self._process.stdin, flush=True)
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        self._log.seek(0)
+        sys.exit(self._log.read())
+
+    def close(self):
+        self._process.communicate()
+
+
+def first_token(python, chosen, model):
+    limit = {"max_model_len": 2048} if chosen["model"] == "vllm" else {}
+    arguments = json.dumps({"pretrained": model, "dtype": "bfloat16"} | limit | chosen["arguments"])
+    command = [python, "-m", "lm_eval", "--model", chosen["model"], "--model_args", arguments]
+    command += ["--tasks", "shear_demo", "--limit", "1", "--gen_kwargs", "max_gen_toks=1"]
+    start = time.perf_counter()
+    done = subprocess.run([*command, "--device", DEVICE], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return {"seconds": time.perf_counter() - start, "tokens": 1, "editing": 0, "peak_gb": math.nan}
 
 
 def main(
@@ -150,12 +173,22 @@ def main(
         + "|---" * 8
         + "|"
     )
+    kept = {}  # vLLM takes a minute to start, so it stays loaded for as long as the model is the same
     for name in workloads:
         spec = WORKLOADS[name]
         work, baseline = prepare(spec, model, traces, Path(scratch.name)), None
+        for key in [key for key in kept if key[1] != work["model"] or spec.command]:
+            kept.pop(key).close()
         for contender in on.split(","):
-            python = vllm_python if contender.startswith("vllm") else sys.executable
-            result = measure(work, back_end(contender, spec.vote), python)
+            python = vllm_python if "vllm" in contender else sys.executable
+            chosen, key = back_end(contender, spec.vote), (contender, work["model"])
+            if spec.command:
+                result = first_token(python, chosen, model)
+            else:
+                kept[key] = kept.get(key) or Contender(python, chosen)
+                result = kept[key].measure(work)
+                if contender != "vllm":
+                    kept.pop(key).close()
             baseline = baseline or result
             tokens, seconds = result["tokens"], result["seconds"]
             # A vote's job is an answer, however few tokens it takes. Generation is compared by the token.
@@ -163,6 +196,8 @@ def main(
             note = f"{result['editing'] / seconds:.2%} in the edit" if result["editing"] else ""
             cells = [name, contender, tokens, f"{seconds:.1f}", f"{tokens / seconds:.0f}", f"{lead:.2f}x"]
             print("|", " | ".join(map(str, [*cells, f"{result['peak_gb']:.1f}", note])), "|", flush=True)
+    for process in kept.values():
+        process.close()
 
 
 if __name__ == "__main__":
