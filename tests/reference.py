@@ -4,6 +4,8 @@ import statistics
 
 import torch
 
+from tests.tiny import ids
+
 
 def alpha(scores, low, high, beta=3.0, lam=0.01, k=5, sigma0=0.01, gamma=0.005):
     c, variance = scores[-1], statistics.pvariance(scores[-k:])
@@ -32,15 +34,15 @@ def decode(
     def edit(_, args):
         if not anchored:
             return None
-        c = statistics.mean(tops) if by_token else artifact.probe(args[0][0, -1]).sigmoid().item()
+        c = statistics.mean(tops) if by_token else artifact.probe(args[0][0, -1].cpu()).sigmoid().item()
         tops.clear()
         size = fixed or alpha([step[1] for step in steps] + [c], taus.tau_low, taus.tau_high, **constants)
         steps.append((len(tokens) - 1, c, size))
-        return (args[0] + size * artifact.direction, *args[1:])
+        return (args[0] + size * artifact.direction.to(model.device), *args[1:])
 
     layers = model.transformer.h if model.config.model_type == "gpt2" else model.get_decoder().layers
     with layers[info.layer].register_forward_pre_hook(edit):
-        output = model(torch.tensor([prompt]), use_cache=True)
+        output = model(ids(prompt), use_cache=True)
         while True:
             logits = output.logits[0, -1]
             tokens.append(forced[len(tokens)] if len(tokens) < len(forced) else logits.argmax().item())
@@ -55,6 +57,4 @@ def decode(
             anchored = starts if info.anchor == "first_token" else delimits and not pending
             anchored &= think_end not in text
             pending |= delimits
-            output = model(
-                torch.tensor([tokens[-1:]]), past_key_values=output.past_key_values, use_cache=True
-            )
+            output = model(ids(tokens[-1:]), past_key_values=output.past_key_values, use_cache=True)

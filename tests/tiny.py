@@ -7,6 +7,7 @@ from lm_eval.api.instance import Instance
 from shear_lmeval.editing.artifact import Artifact, Info
 from shear_lmeval.editing.control import make_probe
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, LAYERS = 32, 3
 SHAPE = {
@@ -85,7 +86,11 @@ def model(name="llama", vocabulary=None, seed=0, **changes):
         head.weight = torch.nn.Parameter(
             torch.nn.functional.normalize(rows - (rows @ mean)[:, None] * mean) * 1.5
         )
-    return made
+    return made.to(DEVICE)
+
+
+def ids(tokens):
+    return torch.tensor([tokens], device=DEVICE)
 
 
 def talker(tokenizer, words, name="llama", seed=0):

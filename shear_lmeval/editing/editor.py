@@ -1,5 +1,6 @@
 """The edit, as an engine tap."""
 
+import copy
 import math
 
 import torch
@@ -52,7 +53,7 @@ class Editor(StepTap):
             return hidden
         device = hidden.device
         if self._direction.device != device:
-            self._probe.to(device)
+            self._probe = copy.deepcopy(self._probe).to(device)  # the artifact keeps its own
             self._direction, self._taus = self._direction.to(device), self._taus.to(device)
         rows, windows, earlier = (tensor.to(device, non_blocking=True) for tensor in self._inputs)
         with torch.autocast(device.type, enabled=False):

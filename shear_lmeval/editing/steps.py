@@ -112,9 +112,10 @@ class StepTap:
                 assert job.request.parent
                 inherited = job.request.parent.notes
                 trail = job.notes = Trail(inherited.states.copy(), inherited.steps.copy())
-            trail.rewind(max(start, 0))
+            if start != len(trail.states) - 1:
+                trail.rewind(max(start, 0))
             known = len(trail.steps)
-            trail.extend(self.rule, span.tokens[max(-start, 0) :])
+            trail.extend(self.rule, span.tokens if start >= 0 else span.tokens[-start:])
             for number in range(known, len(trail.steps)):
                 self.anchored.append(Anchored(row + trail.steps[number].token - start, job, number))
             row += len(span.tokens)

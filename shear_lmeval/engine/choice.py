@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from shear_lmeval.engine.request import Sampling, Span
 def choose(spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
     """For each row of logits: the token chosen, and the log-probability that its job asks for, if any."""
     tensor = partial(upload, device=logits.device)
-    draws: dict[Sampling, list[tuple[int, int]]] = defaultdict(list)  # (row, key)
+    draws: dict[Sampling, list[tuple[int, int]]] = {}  # (row, key)
     targets: list[tuple[int, int]] = []  # (row, token)
     bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows
     confident: list[int] = []
@@ -23,24 +24,27 @@ def choose(spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
         job, count = span.job, span.logits
         if job.scoring:
             targets += enumerate(job.tokens[span.end + 1 - count : span.end + 1], row)
-        elif job.request.sampling.temperature and count:
-            draws[job.request.sampling] += enumerate(job.keys(count), row)
+        elif (sampling := job.request.sampling).temperature and count:
+            draws.setdefault(sampling, []).extend(enumerate(job.keys(count), row))
         if job.ban:
             bans[job.ban.tokens] += range(row, row + count)
         if job.request.confidences:
             confident += range(row, row + count)
         row += count
-    logprobs = torch.zeros(row, device=logits.device)
+    logprobs = torch.zeros(row, device=logits.device if confident or targets else "cpu")
     if confident:
         rows = tensor(confident)
         logprobs[rows] = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32).amax(-1)
     for banned, where in bans.items():
         if where:
             logits[tensor(where)[:, None], tensor(banned)] = -torch.inf
-    chosen = sampler.argmax(logits)
+    all_drawn = sum(map(len, draws.values())) == row
+    chosen = logits.new_empty(row, dtype=torch.int64) if all_drawn else sampler.argmax(logits)
     for sampling, pairs in draws.items():
-        rows, keys = map(tensor, zip(*pairs, strict=True))
-        chosen[rows] = sampler.sample(logits.index_select(0, rows), sampling, keys)
+        rows, keys = tensor(np.array(pairs).T.copy())
+        chosen[rows] = sampler.sample(
+            logits if len(pairs) == row else logits.index_select(0, rows), sampling, keys
+        )
     if targets:
         rows, tokens = map(tensor, zip(*targets, strict=True))
         every = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32)

@@ -50,7 +50,7 @@ class Engine:
         capacity = min(int(device.free_bytes(d) * KV_SHARE) // size for d, size in block_bytes.items())
         self._limits = Limits(min(max_rows or profile.rows, profile.rows), profile.tokens)
         store = Store(blocks_for(kv_tokens) if kv_tokens else capacity)
-        self._scheduler = Scheduler(store, self._limits, self._draft)
+        self._scheduler = Scheduler(store, self._limits, self._draft if draft else None)
         self._drafter = Drafter() if draft else None
         weight_bytes = sum(p.nbytes for p in model.parameters())
         self._read_cost = profile.read_cost * block_bytes.total() / BLOCK / weight_bytes  # per cached token
@@ -126,12 +126,12 @@ class Engine:
 
         finished, row = [], 0
         for span in spans:
-            job, rows = span.job, slice(row, row + span.logits)
-            row, replayed = rows.stop, job.finish is not None
+            job, first, row = span.job, row, row + span.logits
+            replayed = job.finish is not None
             if job.scoring:
-                self._score(span, tokens[rows], logprobs[rows])
-            elif tokens[rows]:
-                self._extend(span, tokens[rows], logprobs[rows])
+                self._score(span, tokens[first:row], logprobs[first:row])
+            elif span.logits:
+                self._extend(span, tokens[first:row], logprobs[first:row])
             job.computed = min(span.end, len(job.tokens) - 1)
             if job.finish and job.computed == job.to_feed:
                 self._scheduler.retire(job)
@@ -163,8 +163,7 @@ class Engine:
             job.finish = "length"
 
     def _draft(self, job: Job, limit: int) -> list[int]:
-        if not self._drafter:
-            return []
+        assert self._drafter
         # A drafted token costs its products and a little attention. A kept one saves the job a whole pass.
         read = self._read_cost * len(job.tokens)
         break_even = (1 + read / 2) / (1 + read + self._profile.pass_cost / len(self._scheduler.running))

@@ -55,8 +55,11 @@ class Graphs:
                 for step in capture.steps:
                     step()
                 return capture.output
-            output = self._forward(**kwargs)
-            self._captures[size] = self._capture(kwargs)
+            varying = (name for name, value in kwargs.items() if torch.is_tensor(value) and name != "plan")
+            capture = _Capture({name: kwargs[name].clone() for name in varying}, [])
+            output = self._forward(**kwargs | capture.inputs)
+            self._record(capture, kwargs | capture.inputs)
+            self._captures[size] = capture
             return output
 
     def between(self, change: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -68,17 +71,14 @@ class Graphs:
         self._begin(capture)
         return hidden
 
-    def _capture(self, kwargs: dict[str, Any]) -> _Capture:
-        varying = (name for name, value in kwargs.items() if torch.is_tensor(value) and name != "plan")
-        capture = _Capture({name: kwargs[name].clone() for name in varying}, [])
+    def _record(self, capture: _Capture, kwargs: dict[str, Any]) -> None:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             self._begin(capture)
             try:
-                capture.output = self._forward(**kwargs | capture.inputs)
+                capture.output = self._forward(**kwargs)
             finally:
                 self._end()
-        return capture
 
     def _begin(self, capture: _Capture) -> None:
         graph = torch.cuda.CUDAGraph()

@@ -86,9 +86,7 @@ class Job:
     @property
     def first_logit(self) -> int:
         """The first position whose logits are still needed."""
-        if self.scoring:
-            return len(self.request.prompt) - 1 + self.scored
-        return len(self.tokens) - 1
+        return len(self.tokens) - 1 if self.request.max_tokens else len(self.request.prompt) - 1 + self.scored
 
     def keys(self, count: int) -> list[int]:
         """The random numbers that decide the next `count` tokens."""
@@ -96,7 +94,8 @@ class Job:
             self.stream = np.random.default_rng(self.request.seed).integers(
                 2**63, size=self.request.max_tokens
             )
-        return self.stream[self.generated : self.generated + count].tolist()
+        start = self.generated
+        return self.stream[start : start + count].tolist()
 
 
 @dataclass(slots=True)
@@ -106,15 +105,12 @@ class Span:
     job: Job
     start: int
     tokens: list[int]  # drafted tokens come last
+    end: int = field(init=False)
+    logits: int = field(init=False)  # how many of its last positions need them
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def logits(self) -> int:
-        """How many of its last positions need logits."""
-        return max(0, self.end - max(self.start, self.job.first_logit))
+    def __post_init__(self) -> None:
+        self.end = end = self.start + len(self.tokens)
+        self.logits = max(0, end - max(self.start, self.job.first_logit))
 
 
 class Tap(Protocol):

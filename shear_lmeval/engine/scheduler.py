@@ -20,7 +20,7 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, store: Store, limits: Limits, draft: Callable[[Job, int], list[int]]) -> None:
+    def __init__(self, store: Store, limits: Limits, draft: Callable[[Job, int], list[int]] | None) -> None:
         self.store, self.limits, self._draft = store, limits, draft
         self.most_blocks = store.capacity
         self.waiting: deque[Job] = deque()
@@ -35,7 +35,7 @@ class Scheduler:
         evictions = self.evictions
         while len(spans) < len(self.running):
             span = self._span(self.running[len(spans)])
-            if self._reserve(span):
+            if span.end <= len(span.job.blocks) * BLOCK or self._reserve(span):
                 spans.append(span)
         while self.waiting and self._tokens > 1 and len(self.running) < self.limits.rows:
             if (spans and self.evictions > evictions) or not self._admit(spans[-1] if spans else None):
@@ -76,15 +76,16 @@ class Scheduler:
         self.store, self.limits = Store(capacity), limits
 
     def _span(self, job: Job) -> Span:
-        room = max(1, self._tokens)
-        tokens = job.tokens[job.computed : min(job.to_feed, job.computed + room)]
+        tokens = job.tokens[job.computed : job.computed + max(1, self._tokens)]
         if job.computed + len(tokens) == len(job.tokens):
-            spare = min(room - len(tokens), job.tokens_left - 1)
-            tokens += self._draft(job, spare if self.store.free > len(self.running) + 1 else 0)
-        span = Span(job, job.computed, tokens)
-        # A job's first token is free, so that prompts never starve the others.
-        self._tokens -= len(tokens) - 1
-        return span
+            if job.finish or job.scoring:
+                tokens.pop()
+            elif self._draft and self.store.free > len(self.running) + 1:
+                tokens += self._draft(job, min(self._tokens - len(tokens), job.tokens_left - 1))
+        self._tokens -= (
+            len(tokens) - 1
+        )  # a job's first token is free, so that prompts never starve the others
+        return Span(job, job.computed, tokens)
 
     def _reserve(self, span: Span) -> bool:
         """Makes room for a running job's span, at the cost of the youngest job, which may be itself."""

@@ -41,7 +41,7 @@ class Store:
         if count <= 0:
             return blocks
         if count > len(self._free):
-            size = max(self.used + count, min(self.capacity, self.size * 2 + 8))
+            size = max(self.used + count, min(self.capacity, self.size * 4 + 8))
             self._free += range(self.size, size)  # still a heap
             self._holders = np.pad(self._holders, (0, size - self.size))
         new = [heapq.heappop(self._free) for _ in range(count)]

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Engine, Request, Sampling
@@ -56,7 +55,7 @@ def test_every_architecture_is_edited_alike(name):
 def test_the_layer_is_the_one_that_hidden_states_numbers():
     model, artifact = tiny.model(), tiny.artifact(layer=2)
     [job] = Engine(model).complete([Request([5, 6], given=[7, 8])], editor(artifact))
-    state = model(torch.tensor([[5, 6, 7]]), output_hidden_states=True).hidden_states[2][0, -1]
+    state = model(tiny.ids([5, 6, 7]), output_hidden_states=True).hidden_states[2][0, -1].cpu()
     [step] = job.notes.steps
     assert step.c == pytest.approx(artifact.probe(state).sigmoid().item(), abs=1e-4)
     assert step.size == pytest.approx(abs(step.alpha) / state.norm().item(), rel=1e-4)

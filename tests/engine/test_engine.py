@@ -12,19 +12,8 @@ from shear_lmeval.errors import ShearError
 from tests import tiny
 
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def tiny_model(*args, **changes):
-    return tiny.model(*args, **changes).to(DEVICE)
-
-
-def ids(tokens):
-    return torch.tensor([tokens], device=DEVICE)
-
-
 def generate(model, prompt, count):
-    output = model.generate(ids(prompt), max_new_tokens=count, do_sample=False, eos_token_id=None)
+    output = model.generate(tiny.ids(prompt), max_new_tokens=count, do_sample=False, eos_token_id=None)
     return output[0, len(prompt) :].tolist()
 
 
@@ -34,12 +23,12 @@ def responses(engine, requests):
 
 @pytest.fixture(scope="module")
 def llama():
-    return tiny_model()
+    return tiny.model()
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_gives_the_tokens_of_generate(name):
-    model, prompts = tiny_model(name), tiny.prompts(4)
+    model, prompts = tiny.model(name), tiny.prompts(4)
     expected = [generate(model, prompt, 60) for prompt in prompts]
     assert len({token for tokens in expected for token in tokens}) > 5
     for draft in (False, True):
@@ -47,14 +36,14 @@ def test_gives_the_tokens_of_generate(name):
 
 
 def test_leaves_the_model_as_it_was(llama):
-    before = llama(ids([3, 4, 5])).logits
+    before = llama(tiny.ids([3, 4, 5])).logits
     Engine(llama).complete([Request([3], 5)])
-    assert torch.equal(llama(ids([3, 4, 5])).logits, before)
+    assert torch.equal(llama(tiny.ids([3, 4, 5])).logits, before)
     assert not any({"forward", "q_proj"} & vars(module).keys() for module in llama.modules())
 
 
 def test_follows_weights_that_change_between_runs():
-    model = tiny_model()
+    model = tiny.model()
     engine = Engine(model)
     before = responses(engine, [Request([3, 4], 20)])
     model.model.layers[0].mlp.up_proj.weight.data[1:] *= -1
@@ -62,11 +51,11 @@ def test_follows_weights_that_change_between_runs():
 
 
 def test_runs_a_model_that_accelerate_has_spread(tmp_path):
-    model, prompts = tiny_model(), tiny.prompts(3)
+    model, prompts = tiny.model(), tiny.prompts(3)
     expected = [generate(model, prompt, 20) for prompt in prompts]
     places = dict.fromkeys(
         ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"],
-        0 if DEVICE == "cuda" else "cpu",
+        0 if tiny.DEVICE == "cuda" else "cpu",
     )
     places |= {"model.layers.1": "disk", "model.layers.2": "cpu", "lm_head": "disk"}
     spread = dispatch_model(
@@ -91,7 +80,7 @@ def test_refuses_what_it_cannot_run_exactly(config, context, message):
 
 def test_longrope_runs_within_its_original_context():
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [4.0] * 4}
-    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=200)
+    model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=200)
     with pytest.raises(ShearError, match="phi3 with longrope.*max_length=200"):
         check_architecture(model.config, 201)
     [prompt] = tiny.prompts(1)
@@ -158,7 +147,7 @@ def test_a_sequence_larger_than_the_store_is_an_error(llama):
 
 
 def test_goes_on_when_the_device_runs_out_of_memory():
-    model, requests = tiny_model(), [Request(prompt, 40) for prompt in tiny.prompts(8)]
+    model, requests = tiny.model(), [Request(prompt, 40) for prompt in tiny.prompts(8)]
     expected, engine, calls = responses(Engine(model), requests), Engine(model), Counter()
 
     def fail_sometimes(_, args):
@@ -173,7 +162,7 @@ def test_goes_on_when_the_device_runs_out_of_memory():
 
 
 def test_running_out_of_memory_early_leaves_room_for_a_long_sequence():
-    model, failures = tiny_model(), [torch.OutOfMemoryError] * 3
+    model, failures = tiny.model(), [torch.OutOfMemoryError] * 3
     engine = Engine(model, kv_tokens=10 * BLOCK)
 
     def fail(*_):
@@ -194,7 +183,7 @@ def test_feeds_no_padding_and_replaces_finished_rows_at_once(llama):
 
 
 def test_drafts_save_passes_on_a_loop():
-    model = tiny_model(initializer_range=0.02)
+    model = tiny.model(initializer_range=0.02)
     engine = Engine(model)
     assert responses(engine, [Request([3, 4], 300)]) == [generate(model, [3, 4], 300)]
     assert engine.counts.passes < 75
@@ -212,7 +201,7 @@ def test_scores_a_continuation(llama):
     continuations = [greedy, greedy[:1], [*greedy[:3], 1], (tiny.prompts(2)[1] * 700)[:700]]
     jobs = Engine(llama).complete([Request(context, given=given) for given in continuations])
     for job, given in zip(jobs, continuations, strict=True):
-        logprobs = llama(ids(context + given)).logits[0, len(context) - 1 : -1].log_softmax(-1)
+        logprobs = llama(tiny.ids(context + given)).logits[0, len(context) - 1 : -1].log_softmax(-1)
         assert job.logprob == pytest.approx(logprobs[range(len(given)), given].sum().item(), rel=1e-4)
     assert [job.is_greedy for job in jobs] == [True, True, False, False]
 
@@ -226,20 +215,20 @@ def test_mixed_precision_stays_close(llama):
 
 def test_large_attention_scores_are_not_rounded_to_bfloat16():
     """Real Qwen2 models add biases that lift every score by thousands, which the softmax then ignores."""
-    model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
+    model = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
     attention, (prompt, given) = model.model.layers[0].self_attn, tiny.prompts(2)
     with torch.no_grad():
         for projection in (attention.q_proj, attention.k_proj):
             projection.weight[7::8], projection.bias[7::8] = 0, 128
     [exact] = Engine(model).complete([Request(prompt, given=given)])
     [halved] = Engine(model.bfloat16()).complete([Request(prompt, given=given)])
-    rounded = model(ids(prompt + given)).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+    rounded = model(tiny.ids(prompt + given)).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
     error = abs(rounded[range(len(given)), given].sum().item() - exact.logprob)
     assert abs(halved.logprob - exact.logprob) < error / 4
 
 
 def test_300_forks_of_a_16000_token_trace_store_it_once():
-    model = tiny_model(max_position_embeddings=17000, num_hidden_layers=1)
+    model = tiny.model(max_position_embeddings=17000, num_hidden_layers=1)
     engine, trace = Engine(model, draft=False), (tiny.prompts(1)[0] * 16000)[:16000]
     with engine.session():
         parent = engine.submit(Request([3], 1, trace, keep=True))

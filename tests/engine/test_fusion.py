@@ -46,7 +46,7 @@ def test_a_layer_compiles_as_one_graph_for_all_layers_and_sizes(monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("name", STATIC)
 def test_graphs_and_fusion_agree_with_the_eager_step(name, monkeypatch):
-    model, replays = tiny.model(name).cuda(), []
+    model, replays = tiny.model(name), []
     tokens, scores = run(Engine(model, graphs=False))
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))

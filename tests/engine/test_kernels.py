@@ -8,8 +8,9 @@ import torch
 from shear_lmeval.engine import Job, Request, Span, attention, device
 from shear_lmeval.engine.plan import TILES, make_plan, section
 from shear_lmeval.engine.store import Pool, Store
+from tests import tiny
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.empty(0, device=tiny.DEVICE).device
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 

@@ -97,13 +97,13 @@ def test_nowait_bans_second_thoughts_only_while_thinking(thinker):
     prompts = [chat(lm, f"{n} + 2?") for n in range(8)]
     responses, banned = texts(lm, prompts, max_gen_toks=80), lm.tok_encode(" Wait but")
     for prompt, response in zip(prompts, responses, strict=True):
-        written, output = [], lm.model(torch.tensor([lm.tok_encode(prompt)]))
+        written, output = [], lm.model(tiny.ids(lm.tok_encode(prompt)))
         while len(written) < 80:
             logits = output.logits[0, -1].detach()
             if "</think>" not in lm.tokenizer.decode(written):
                 logits[banned] = -torch.inf
             written.append(logits.argmax().item())
-            output = lm.model(torch.tensor([written[-1:]]), past_key_values=output.past_key_values)
+            output = lm.model(tiny.ids(written[-1:]), past_key_values=output.past_key_values)
         assert response == lm.codec.decode(written)
     assert any(" Wait" in response.partition("</think>")[2] for response in responses)
     plain = texts(ShearLM(thinker, method="vanilla"), prompts, max_gen_toks=80)
