@@ -114,6 +114,8 @@ def compare(
         pipeline.build(options, built_folder(options.model), device, max_batch_size, model=lm.model)
         gc.collect()  # the build's engine, whose memory ours will want
         lm.barrier()
+        for row in unbuilt:  # vLLM has to know the layer before it starts
+            lm.use(row.settings)
     for number, (row, folder) in enumerate(zip(rows, folders, strict=True), 1):
         if lm.rank == 0:
             logger.warning(f"Method {number} of {len(rows)}: {row.name}")

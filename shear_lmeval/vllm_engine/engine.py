@@ -4,9 +4,10 @@ import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,9 +50,14 @@ class VllmEngine:
         self.counts = Counts()
         self.layers: set[int] = set()  # where the next start leaves room for a tap
         self._tapped: set[int] = set()
-        dtype = str(model.dtype).removeprefix("torch.")
+        name, dtype = model.name_or_path, str(model.dtype).removeprefix("torch.")
+        folder = Path(name)  # a replica may start in another working directory
         self._arguments = {"max_num_seqs": max_rows, "max_model_len": context} | arguments
-        self._arguments |= {"model": model.name_or_path, "revision": revision, "dtype": dtype}
+        self._arguments |= {
+            "model": str(folder.resolve()) if folder.is_dir() else name,
+            "revision": revision,
+            "dtype": dtype,
+        }
         self._links: list[Link] = []
         self._seats: dict[Job, Seat] = {}  # of the running jobs and the kept ones
         self._running: dict[int, Job] = {}
@@ -96,6 +102,11 @@ class VllmEngine:
         self._call("attach", pickle.dumps(tap))
         try:
             yield
+        except BaseException as error:
+            if not isinstance(error, ShearError):  # after Ctrl-C or a crash, vLLM may never answer again
+                with suppress(Exception):
+                    self.close()
+            raise
         finally:
             self._seats.clear()
             self._running.clear()
@@ -129,8 +140,10 @@ class VllmEngine:
 
     def close(self) -> None:
         """Frees the devices."""
-        self._call("close")
-        self._links = []
+        try:
+            self._call("close")
+        finally:
+            self._links = []
 
     def _launch(self, layers: Sequence[int]) -> None:
         if self._links and self._tapped.issuperset(layers):

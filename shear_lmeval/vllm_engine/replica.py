@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -112,7 +113,7 @@ def check_graphs(compilation: Any) -> None:
 def _sampling(start: Start) -> SamplingParams:
     request, done = start.request, len(start.generated)
     return SamplingParams(
-        **vars(request.sampling),
+        **asdict(request.sampling),
         seed=(request.seed + done) % 2**63,  # a job that goes on must not draw its first numbers again
         max_tokens=max(request.max_tokens - done, 1),
         stop_token_ids=list(request.end_tokens),
