@@ -1,6 +1,7 @@
 """The attention function that the model calls in place of its own."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,6 +26,15 @@ torch.library.define(
 )
 torch.library.register_fake("shear::attend", lambda query, *_: query.new_empty(query.shape))
 torch.library.impl("shear::attend", ("cpu", "cuda"), lambda q, *rest: kernels(q.device).attend(q, *rest))
+
+
+@dataclass(frozen=True)
+class Site:
+    """One layer's attention."""
+
+    pool: Pool
+    scale: float
+    window: int
 
 
 def home(device: torch.device) -> torch.device:
@@ -67,12 +77,15 @@ def survey(
     value: Tensor,
     attention_mask: None,
     *,
-    add_pool: Callable[[Pool], None],
+    add_site: Callable[[Site], None],
+    scaling: float,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Stands in for `attend` in a first pass, to give each layer a pool that suits it."""
     device, (_, kv_heads, _, width) = home(value.device), value.shape
-    add_pool(Pool.empty(kernels(device).block_size(kv_heads, width), _stored(value.dtype), device))
+    pool = Pool.empty(kernels(device).block_size(kv_heads, width), _stored(value.dtype), device)
+    add_site(Site(pool, scaling, sliding_window or NO_WINDOW))
     return torch.zeros_like(query.transpose(1, 2), dtype=value.dtype), None
 
 

@@ -21,7 +21,7 @@ class Linears:
         on_cpu = model.device.type == "cpu"
         for parent in model.modules():
             plain: dict[str, Any] = {
-                name: child for name, child in parent.named_children() if _is_plain(child)
+                name: child for name, child in parent.named_children() if is_plain(child)
             }
             for names in SAME_INPUT if on_cpu else SAME_INPUT[:1]:
                 if set(names) <= plain.keys() and len({plain[name].bias is None for name in names}) == 1:
@@ -31,6 +31,10 @@ class Linears:
                     yield from ((parent, name, partial(joined.part, i)) for i, name in enumerate(names))
             if on_cpu:
                 yield from ((parent, name, self._pack([module])) for name, module in plain.items())
+
+    def product(self, first: nn.Linear) -> Forward:
+        """On a CPU, after `stand_ins`: the outputs of a layer and of those joined to it, side by side."""
+        return self._packed[first][1]
 
     def _pack(self, group: list[Any]) -> Forward:
         import xxhash  # a bare GPU machine need not have it
@@ -57,7 +61,7 @@ class _Joined:
         return self._parts.pop(0)
 
 
-def _is_plain(module: Any) -> bool:
+def is_plain(module: Any) -> bool:
     """Not quantised, adapted, offloaded or hooked."""
     return (
         type(module) is nn.Linear

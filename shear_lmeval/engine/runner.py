@@ -30,9 +30,10 @@ class Runner:
         self._may_capture = graphs and not autocast and attention.home(self.device).type == "cuda"
         self._graphs: Graphs | None = None
         self._linears, self._passes = Linears(), 0
-        self._pools: list[Pool] = []
+        self._sites: list[attention.Site] = []
         with self._attention(attention.SURVEY):
-            self._forward(np.zeros((2, 1), np.int64), [0], add_pool=self._pools.append)
+            self._forward(np.zeros((2, 1), np.int64), [0], add_site=self._sites.append)
+        self._pools = [site.pool for site in self._sites]
         config = model.config.get_text_config()
         heads = config.num_attention_heads
         group = heads // getattr(config, "num_key_value_heads", heads)
@@ -49,6 +50,11 @@ class Runner:
             self._graphs = Graphs(decoder.forward, self.device)
             changes += [(layer, "forward", partial(self._layer, layer)) for layer in layers]
             changes.append((decoder, "forward", self._graphs))
+        elif self.device.type == "cpu" and not self._autocast and is_static(self.model):
+            from shear_lmeval.engine.layers import Layer, suits  # imports Numba
+
+            for layer, site in zip(layers, self._sites, strict=True):
+                changes += [(layer, "forward", Layer(layer, site, self._linears))] if suits(layer) else []
         with self._attention(attention.NAME), ExitStack() as undo:
             undo.callback(setattr, self, "_graphs", None)
             undo.callback(self.free_memory)

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from shear_lmeval.engine import Job, Request, Span, attention, device
+from shear_lmeval.engine import Engine, Job, Request, Span, attention, device, layers
+from shear_lmeval.engine.kernels import pointwise
 from shear_lmeval.engine.plan import TILES, make_plan, section
 from shear_lmeval.engine.store import Pool, Store
 from tests import tiny
@@ -97,3 +98,24 @@ def test_the_linear_kernel_rounds_the_exact_product(rows):
         exact = x.double() @ weight.double().T + (0 if offset is None else offset.double())
         ours = linear.multiply(linear.pack(weight), offset, x)
         assert ((ours - exact).abs() <= exact.abs() * 2**-8 + 1e-4).all()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_the_cpu_layer_is_at_least_as_exact_as_the_models_own(name, dtype, monkeypatch):
+    model = tiny.model(name, hidden_size=128, intermediate_size=200, initializer_range=0.1).cpu()
+    for weight in (weight for key, weight in model.named_parameters() if "norm" in key):
+        weight.data.uniform_(0.5, 1.5)
+    model, (prompt, given), calls = model.to(dtype), tiny.prompts(2), []
+
+    def logprobs(model):
+        requests = [Request(prompt + given[:i], given=[token]) for i, token in enumerate(given)]
+        return torch.tensor([job.logprob for job in Engine(model).complete(requests)])
+
+    gate = pointwise.gate
+    monkeypatch.setattr(pointwise, "gate", lambda x: calls.append(x) or gate(x))
+    ours = logprobs(model)
+    assert calls
+    monkeypatch.setattr(layers, "CLASSES", ())
+    theirs, exact = logprobs(model), logprobs(model.double())
+    assert (ours - exact).norm() <= 1.1 * (theirs - exact).norm() + 1e-4

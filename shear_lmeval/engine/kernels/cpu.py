@@ -5,25 +5,32 @@ So in both products, a line of the matrix fills the lanes.
 """
 
 import ctypes
-import math
 import struct
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from numba import cfunc, types
 from torch import Tensor
 
 from shear_lmeval.engine.kernels import lanes
-from shear_lmeval.engine.kernels.lanes import at, between, exp2, fma, full, load, pointer, scratch, store
-from shear_lmeval.engine.kernels.products import add_product, jit, parallel_for
+from shear_lmeval.engine.kernels.lanes import (
+    LOG2_E,
+    at,
+    between,
+    exp2,
+    fma,
+    full,
+    load,
+    pointer,
+    scratch,
+    store,
+)
+from shear_lmeval.engine.kernels.products import add_product, jit, parallel_for, thread_body
 from shear_lmeval.engine.plan import PARTS, POSITIONS, READERS, STARTS, TABLES, TILES, WRITES
 from shear_lmeval.engine.store import BLOCK
 
-ELEMENTS = {torch.float32: types.float32, torch.bfloat16: lanes.BFLOAT16, torch.float16: lanes.FLOAT16}
 TILE_ROWS = 96  # (token, query head) pairs that go through a block together
-LOG2_E = math.log2(math.e)
 WRITE, READ, MERGE = range(3)
 
 
@@ -42,16 +49,16 @@ def attend(
     cap: float,
 ) -> Tensor:
     tokens, heads, width = query.shape
-    inputs = query.float().contiguous(), key.contiguous(), value.contiguous()
-    output, padded = torch.empty(query.shape, dtype=torch.float32), _padded(width)
-    parts = torch.empty(int(plan[PARTS + 1] - plan[PARTS]), heads, padded + 16, dtype=torch.float32)
+    inputs = [x if x.stride()[1:] == (width, 1) else x.contiguous() for x in (query, key, value)]
+    output, padded, offsets = query.new_empty(query.shape), _padded(width), plan.numpy()
+    parts = torch.empty(offsets[PARTS + 1] - offsets[PARTS], heads, padded + 16, dtype=torch.float32)
     addresses = [tensor.data_ptr() for tensor in (*inputs, plan, parts, output)]
-    sizes = tokens, heads, key.shape[1], width, padded, window
+    sizes = tokens, heads, key.shape[1], width, padded, window, *(x.stride(0) for x in inputs)
     kernel, threads = _kernel(key.dtype).address, torch.get_num_threads()
     for phase in (WRITE, READ, MERGE):
-        arguments = struct.pack("2q2d13q", phase, 0, scale, cap, int(pool), *addresses, *sizes)
+        arguments = struct.pack("2q2d16q", phase, 0, scale, cap, int(pool), *addresses, *sizes)
         parallel_for(0, threads, 1, kernel, ctypes.create_string_buffer(arguments))
-    return output.to(value.dtype)
+    return output
 
 
 def _padded(width: int) -> int:
@@ -60,20 +67,19 @@ def _padded(width: int) -> int:
 
 @cache
 def _kernel(dtype: torch.dtype) -> Any:
-    """What each thread runs. Numba keeps the machine code on disk."""
-    element = np.dtype(ELEMENTS[dtype].name).type
+    element = lanes.ELEMENTS[dtype]
 
-    @cfunc(types.void(types.int64, types.int64, types.int64), cache=True, error_model="numpy")
+    @thread_body
     def kernel(_: int, __: int, address: int) -> None:
         a, reals = pointer(address, np.int64), pointer(address, np.float64)
         phase, counter, scale, cap, pool = a[0], at(a, 1), reals[2], reals[3], pointer(a[4], element)
-        query, key, value = pointer(a[5], np.float32), pointer(a[6], element), pointer(a[7], element)
-        plan, parts, output = pointer(a[8], np.int32), pointer(a[9], np.float32), pointer(a[10], np.float32)
+        query, key, value = pointer(a[5], element), pointer(a[6], element), pointer(a[7], element)
+        plan, parts, output = pointer(a[8], np.int32), pointer(a[9], np.float32), pointer(a[10], element)
         tokens, shape, window = a[11], (a[12], a[13], a[14], a[15]), a[16]
         if phase == WRITE:
-            _write(counter, plan, shape, pool, key, value)
+            _write(counter, plan, shape, pool, key, a[18], value, a[19])
         elif phase == READ:
-            _read(counter, plan, shape, pool, query, parts, scale, window, cap)
+            _read(counter, plan, shape, pool, query, a[17], parts, scale, window, cap)
         else:
             _merge(counter, plan, shape, parts, output, tokens)
 
@@ -81,7 +87,9 @@ def _kernel(dtype: torch.dtype) -> Any:
 
 
 @jit
-def _write(counter: Any, plan: Any, shape: Any, pool: Any, key: Any, value: Any) -> None:
+def _write(
+    counter: Any, plan: Any, shape: Any, pool: Any, key: Any, key_step: int, value: Any, value_step: int
+) -> None:
     _, kv_heads, width, padded = shape
     size, writes, count = BLOCK * (width + padded), at(plan, plan[WRITES]), plan[WRITES + 1] - plan[WRITES]
     while True:
@@ -92,8 +100,8 @@ def _write(counter: Any, plan: Any, shape: Any, pool: Any, key: Any, value: Any)
             source, (block, offset) = writes[i], divmod(writes[i + 1], BLOCK)
             for head in range(kv_heads):
                 if source < 0:
-                    start = (~source * kv_heads + head) * width
-                    keys, step, values = at(key, start), 1, at(value, start)
+                    keys, step = at(key, ~source * key_step + head * width), 1
+                    values = at(value, ~source * value_step + head * width)
                 else:
                     start = (source // BLOCK * kv_heads + head) * size
                     keys, step = at(pool, start + source % BLOCK), BLOCK
@@ -112,6 +120,7 @@ def _read(
     shape: Any,
     pool: Any,
     query: Any,
+    query_step: int,
     parts: Any,
     scale: float,
     window: int,
@@ -125,10 +134,12 @@ def _read(
     scores, totals, positions = scratch(most * BLOCK), scratch(most * BLOCK), np.empty(most, np.int64)
     factor = np.float32(scale * (2 * LOG2_E / cap if cap else LOG2_E))
 
-    while True:
-        task = lanes.take_number(counter)
-        if task >= (plan[TILES + 1] - plan[TILES]) // 5 * kv_heads:
-            break
+    tasks, upcoming = (plan[TILES + 1] - plan[TILES]) // 5 * kv_heads, lanes.take_number(counter)
+    while upcoming < tasks:
+        task, upcoming = upcoming, lanes.take_number(counter)  # one ahead, to fetch its first keys in time
+        number, head = divmod(min(upcoming, tasks - 1), kv_heads)
+        tile = at(plan, plan[TILES] + number * 5)
+        next_keys = at(pool, (plan[plan[TABLES] + tile[2] + tile[3]] * kv_heads + head) * size)
         tile, head = at(plan, plan[TILES] + task // kv_heads * 5), task % kv_heads
         pair, count, table = tile[0], tile[1], at(plan, plan[TABLES] + tile[2])
         rows, oldest, newest = count * group, 2**31, 0
@@ -136,7 +147,7 @@ def _read(
             token = plan[plan[READERS] + pair + i]
             position = plan[plan[POSITIONS] + token]
             oldest, newest = min(oldest, position - window + 1), max(newest, position)
-            source = at(query, (token * heads + head * group) * width)
+            source = at(query, token * query_step + head * group * width)
             for g in range(group):
                 row = i * group + g
                 positions[row], peaks[row] = position, -1e30
@@ -144,12 +155,14 @@ def _read(
                 for d in range(0, padded, BLOCK):
                     store(sums, row * padded + d, full(0))
                 for d in range(width):
-                    queries[row * padded + d] = source[g * width + d] * factor
+                    queries[row * padded + d] = lanes.read(source, g * width + d) * factor
 
         for block in range(max(tile[3], oldest // BLOCK), tile[4] + 1):
             keys = at(pool, (table[block] * kv_heads + head) * size)
             values = at(keys, width * BLOCK)
-            following = at(pool, (table[min(block + 1, tile[4])] * kv_heads + head) * size)
+            following = (
+                at(pool, (table[block + 1] * kv_heads + head) * size) if block < tile[4] else next_keys
+            )
             for row in range(rows):
                 store(scores, row * BLOCK, full(0))
             add_product(scores, BLOCK, queries, padded, rows, keys, BLOCK, width, values)
@@ -212,4 +225,4 @@ def _merge(counter: Any, plan: Any, shape: Any, parts: Any, output: Any, tokens:
                     total = fma(weight, part[i * step + padded + 1], total)
                 store(line, 0, mixed / total)
                 for lane in range(min(BLOCK, width - d)):
-                    output[(token * heads + head) * width + d + lane] = line[lane]
+                    lanes.write(output, (token * heads + head) * width + d + lane, line[lane])

@@ -3,10 +3,13 @@
 These are LLVM's portable vector operations, which it splits to suit the CPU at hand.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import get_or_insert_function
@@ -15,6 +18,8 @@ from numba.extending import intrinsic, models, overload, register_model
 WIDTH = 64
 # Numba has no 16-bit floats, so these integer types stand for them, and for a pair of bfloat16s.
 BFLOAT16, FLOAT16, PAIR = types.uint16, types.int16, types.uint32
+ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+LOG2_E = math.log2(math.e)
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(_INT, WIDTH)
@@ -60,15 +65,27 @@ def _lanewise(result: Any, emit: Callable[..., Any]) -> Any:
     return intrinsic(by_arity[emit.__code__.co_argcount - 2])
 
 
+def _like(x: Any, element: Any) -> Any:
+    """The type of as many elements as `x` has: lanes, or one."""
+    return ir.VectorType(element, WIDTH) if isinstance(x.type, ir.VectorType) else element
+
+
 def _exp2(builder: Any, x: Any) -> Any:
     """To float32's precision, for x up to 127. Below -126 it is 0."""
-    x = builder.select(builder.fcmp_ordered("<", x, _FLOATS(-127.0)), _FLOATS(-127.0), x)
-    whole = _call(builder, "rint.v64f32", _FLOATS, x)
-    rest, series = builder.fsub(x, whole), _FLOATS(1.5353362e-4)
+    floats, ints, suffix = x.type, _like(x, _INT), "v64f32" if x.type == _FLOATS else "f32"
+    x = builder.select(builder.fcmp_ordered("<", x, floats(-127.0)), floats(-127.0), x)
+    whole = _call(builder, f"rint.{suffix}", floats, x)
+    rest, series = builder.fsub(x, whole), floats(1.5353362e-4)
     for term in (1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 2.4022648e-1, 6.9314720e-1, 1.0):
-        series = _call(builder, "fmuladd.v64f32", _FLOATS, series, rest, _FLOATS(term))
-    power = builder.shl(builder.add(builder.fptosi(whole, _INTS), _INTS(127)), _INTS(23))
-    return builder.fmul(series, builder.bitcast(power, _FLOATS))
+        series = _call(builder, f"fmuladd.{suffix}", floats, series, rest, floats(term))
+    power = builder.shl(builder.add(builder.fptosi(whole, ints), ints(127)), ints(23))
+    return builder.fmul(series, builder.bitcast(power, floats))
+
+
+@intrinsic
+def exp2_one(_: Any, x: Any) -> Any:
+    """In a form that Numba can vectorise, as it cannot a call to the C library."""
+    return types.float32(types.float32), lambda context, builder, signature, args: _exp2(builder, *args)
 
 
 def _between(builder: Any, x: Any, low: Any, high: Any) -> Any:
@@ -131,35 +148,44 @@ def scratch(_: Any, size: Any) -> Any:
     return types.CPointer(types.float32)(types.int64), codegen
 
 
-def _place(context: Any, builder: Any, base: Any, args: Any) -> Any:
-    element = ir.HalfType() if base.dtype == FLOAT16 else context.get_value_type(base.dtype)
-    return builder.bitcast(builder.gep(args[0], args[1:2]), ir.VectorType(element, WIDTH).as_pointer())
+def _accessors(result: Any) -> tuple[Any, Any]:
+    """Functions that read and write lanes, or one number, as float32s."""
+
+    def place(context: Any, builder: Any, base: Any, args: Any) -> Any:
+        element = ir.HalfType() if base.dtype == FLOAT16 else context.get_value_type(base.dtype)
+        whole = ir.VectorType(element, WIDTH) if result == LANES else element
+        return builder.bitcast(builder.gep(args[0], args[1:2]), whole.as_pointer())
+
+    def get(_: Any, base: Any, offset: Any) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            raw = builder.load(place(context, builder, base, args), align=2)
+            floats, ints = _like(raw, ir.FloatType()), _like(raw, _INT)
+            if base.dtype == BFLOAT16:
+                return builder.bitcast(builder.shl(builder.zext(raw, ints), ints(16)), floats)
+            return builder.fpext(raw, floats) if base.dtype == FLOAT16 else builder.bitcast(raw, floats)
+
+        return result(base, types.int64), codegen
+
+    def put(_: Any, base: Any, offset: Any, value: Any) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            raw, ints = args[2], _like(args[2], _INT)
+            if base.dtype == BFLOAT16:  # to the nearest, and ties to even
+                bits = builder.bitcast(raw, ints)
+                half = builder.add(builder.and_(builder.lshr(bits, ints(16)), ints(1)), ints(0x7FFF))
+                raw = builder.trunc(
+                    builder.lshr(builder.add(bits, half), ints(16)), _like(raw, ir.IntType(16))
+                )
+            elif base.dtype == FLOAT16:
+                raw = builder.fptrunc(raw, _like(raw, ir.HalfType()))
+            builder.store(raw, place(context, builder, base, args), align=2)
+
+        return types.void(base, types.int64, result), codegen
+
+    return intrinsic(get), intrinsic(put)
 
 
-@intrinsic
-def load(_: Any, base: Any, offset: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        raw = builder.load(_place(context, builder, base, args), align=2)
-        if base.dtype == BFLOAT16:
-            return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS(16)), _FLOATS)
-        return builder.fpext(raw, _FLOATS) if base.dtype == FLOAT16 else builder.bitcast(raw, _FLOATS)
-
-    return LANES(base, types.int64), codegen
-
-
-@intrinsic
-def store(_: Any, base: Any, offset: Any, value: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        place, raw = _place(context, builder, base, args), args[2]
-        if base.dtype == BFLOAT16:  # to the nearest, and ties to even
-            bits = builder.bitcast(raw, _INTS)
-            half = builder.add(builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1)), _INTS(0x7FFF))
-            raw = builder.trunc(
-                builder.lshr(builder.add(bits, half), _INTS(16)), ir.VectorType(ir.IntType(16), WIDTH)
-            )
-        builder.store(raw, place, align=2)
-
-    return types.void(base, types.int64, LANES), codegen
+load, store = _accessors(LANES)
+read, write = _accessors(types.float32)
 
 
 @intrinsic

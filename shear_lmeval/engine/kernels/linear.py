@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import cfunc, types
 from numba.core import registry
 from torch import Tensor
 
 from shear_lmeval.engine.device import zeros
 from shear_lmeval.engine.kernels.lanes import WIDTH, at, full, load, pointer, scratch, store
-from shear_lmeval.engine.kernels.products import add_product, parallel_for
+from shear_lmeval.engine.kernels.products import add_product, parallel_for, thread_body
 
 ROWS = 192  # that go through a panel together
 
@@ -53,7 +52,7 @@ def multiply(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 @cache
 def _kernel() -> Any:
-    @cfunc(types.void(types.int64, types.int64, types.int64), cache=True, error_model="numpy")
+    @thread_body
     def kernel(begin: int, end: int, address: int) -> None:
         a: Any = pointer(address, np.int64)
         weights, bias, x = pointer(a[0], np.uint32), pointer(a[1], np.uint16), pointer(a[2], np.uint32)

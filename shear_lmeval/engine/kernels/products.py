@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from numba import njit
+from numba import cfunc, njit, types
 
 from shear_lmeval.engine.kernels.lanes import WIDTH, at, full, load, multiply_add, prefetch, store
 
@@ -19,6 +19,8 @@ _inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=Tr
 _library = next(p for p in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*") if p.suffix != ".lib")
 parallel_for = ctypes.CDLL(str(_library)).torch_parallel_for
 parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+# What it runs. Numba keeps the machine code on disk.
+thread_body = cfunc(types.void(types.int64, types.int64, types.int64), cache=True, error_model="numpy")
 
 
 @jit
