@@ -70,9 +70,9 @@ def contenders(model):
         assert [len(one.generated_tokens) for one in done.values()] == [tokens] * len(prompts)
 
     return {
-        "shear": ours(editor),
-        "vanilla": ours(None),
-        "eager": ours(editor, graphs=False),
+        "shear": ours(editor, graphs=True),
+        "vanilla": ours(None, graphs=True),
+        "eager": ours(editor),
         "generate": generate,
         "generate_batch": generate_batch,
     }

@@ -13,6 +13,7 @@ from shear_lmeval.voting.cuts import MARKERS
 
 PAPER_STRENGTH = 0.228
 FORKING = ("split", "markers", "completions", "max_forks")
+ENGINE_SETTINGS = ("draft", "graphs", "kv_tokens")  # of our own engine. They change only the speed
 NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}
 
 
@@ -56,6 +57,7 @@ class Settings(_Strict):
     engine: Literal["hf", "vllm"] = "hf"
     resume: bool = True
     draft: bool = True
+    graphs: bool = False
     kv_tokens: int | None = Field(None, ge=1)
 
     @pydantic.model_validator(mode="after")
@@ -110,7 +112,7 @@ class Settings(_Strict):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that this method reads, defaults included."""
-        names = ["method", "engine", "resume", *("draft", "kv_tokens") * (self.engine == "hf")]
+        names = ["method", "engine", "resume", *ENGINE_SETTINGS * (self.engine == "hf")]
         edits = self.pieces("edit")
         names += {name for p in edits for name in p.reads}.difference(*(p.ignores for p in edits))
         if self.vote:

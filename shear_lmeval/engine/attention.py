@@ -18,15 +18,6 @@ NAME, SURVEY = "shear_blocks", "shear_survey"
 NO_WINDOW = 2**30
 HAS_TRITON = find_spec("triton") is not None
 
-# An operator, so that torch.compile sees one opaque call. It stores the keys and values, and then attends.
-torch.library.define(
-    "shear::attend",
-    "(Tensor query, Tensor key, Tensor value, Tensor pool, Tensor plan, float scale, int window, float cap)"
-    " -> Tensor",
-)
-torch.library.register_fake("shear::attend", lambda query, *_: query.new_empty(query.shape))
-torch.library.impl("shear::attend", ("cpu", "cuda"), lambda q, *rest: kernels(q.device).attend(q, *rest))
-
 
 @dataclass(frozen=True)
 class Site:
@@ -83,7 +74,7 @@ def survey(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Stands in for `attend` in a first pass, to give each layer a pool that suits it."""
-    device, (_, kv_heads, _, width) = home(value.device), value.shape
+    device, kv_heads, width = home(value.device), value.shape[1], value.shape[3]
     pool = Pool.empty(kernels(device).block_size(kv_heads, width), _stored(value.dtype), device)
     add_site(Site(pool, scaling, sliding_window or NO_WINDOW))
     return torch.zeros_like(query.transpose(1, 2), dtype=value.dtype), None
@@ -93,5 +84,13 @@ def _stored(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
 
 
+# An operator, so that torch.compile sees one opaque call. It stores the keys and values, and then attends.
+torch.library.define(
+    "shear::attend",
+    "(Tensor query, Tensor key, Tensor value, Tensor pool, Tensor plan, float scale, int window, float cap)"
+    " -> Tensor",
+)
+torch.library.register_fake("shear::attend", lambda query, *_: query.new_empty(query.shape))
+torch.library.impl("shear::attend", ("cpu", "cuda"), lambda q, *rest: kernels(q.device).attend(q, *rest))
 AttentionInterface.register(NAME, attend)
 AttentionInterface.register(SURVEY, survey)

@@ -39,7 +39,7 @@ class Engine:
         max_rows: int | None = None,
         kv_tokens: int | None = None,
         draft: bool = True,
-        graphs: bool = True,
+        graphs: bool = False,
         autocast: torch.dtype | None = None,
     ) -> None:
         self.counts = Counts()

@@ -13,15 +13,16 @@ from shear_lmeval.generation.question import digest
 from shear_lmeval.generation.resuming import Resuming, Table
 from shear_lmeval.method import Method
 from shear_lmeval.paths import cache_dir
-from shear_lmeval.settings import Settings
+from shear_lmeval.settings import ENGINE_SETTINGS, Settings
 from shear_lmeval.vllm_engine.arguments import SPEED_ONLY
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
 # These change nothing but rounding, and are what people adjust before they go on with a failed run.
 HARMLESS = {
-    *("batch_size", "max_batch_size", "draft", "kv_tokens", "token", "cache_dir", "device", "device_map"),
+    *("batch_size", "max_batch_size", "token", "cache_dir", "device", "device_map"),
     *("parallelize", "max_memory", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "resume"),
+    *ENGINE_SETTINGS,
     *SPEED_ONLY,
 }
 

@@ -28,7 +28,7 @@ from shear_lmeval.harness import arguments, cache, logs
 from shear_lmeval.harness.tasks.backend import running_tasks, running_uncached
 from shear_lmeval.method import Method, check_tokenizer, edit_scale
 from shear_lmeval.response import Record, Response
-from shear_lmeval.settings import Decoding, Settings
+from shear_lmeval.settings import ENGINE_SETTINGS, Decoding, Settings
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
 
@@ -73,7 +73,7 @@ class ShearLM(HFLM):
     def use(self, settings: Settings) -> None:
         """Changes the method, and keeps the loaded model."""
         self._check_engine(settings)
-        if (settings.kv_tokens, settings.draft) != (self.settings.kv_tokens, self.settings.draft):
+        if any(getattr(settings, name) != getattr(self.settings, name) for name in ENGINE_SETTINGS):
             self.__dict__.pop("engine", None)
             gc.collect()  # the next engine sizes itself by the free memory
         self.settings, self._artifact = settings, arguments.named_artifact(settings)
@@ -133,6 +133,7 @@ class ShearLM(HFLM):
             max_rows=self.max_batch_size,
             kv_tokens=self.settings.kv_tokens,
             draft=self.settings.draft,
+            graphs=self.settings.graphs,
             autocast=self.mixed_precision_dtype,
         )
 

@@ -9,7 +9,8 @@ from shear_lmeval.report.samples import Json, Samples, digest
 UNEDITED = re.compile(r"hf|vllm|sglang.*|.*-completions")  # the harness's models that run a model as it is
 # Arguments that decide only the speed, or where files are, or that a condition of their own covers.
 IMMATERIAL = {
-    *("draft", "kv_tokens", "resume", "artifact", "pretrained", "model", "revision", "seed", "base_url"),
+    *("draft", "graphs", "kv_tokens", "resume", "artifact"),
+    *("pretrained", "model", "revision", "seed", "base_url"),
     *("dtype", "torch_dtype", "max_length", "max_model_len", "max_gen_toks", "trust_remote_code"),
     *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "attn_implementation"),
     *("max_memory", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "low_cpu_mem_usage"),

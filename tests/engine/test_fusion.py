@@ -47,11 +47,11 @@ def test_a_layer_compiles_as_one_graph_for_all_layers_and_sizes(monkeypatch):
 @pytest.mark.parametrize("name", STATIC)
 def test_graphs_and_fusion_agree_with_the_eager_step(name, monkeypatch):
     model, replays = tiny.model(name), []
-    tokens, scores = run(Engine(model, graphs=False))
+    tokens, scores = run(Engine(model))
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     monkeypatch.setattr(runner, "FUSE_AFTER", 20)
-    engine = Engine(model)
+    engine = Engine(model, graphs=True)
     for _ in range(2):
         assert run(engine) == (tokens, pytest.approx(scores, abs=5e-3))
     assert len(replays) > engine.counts.passes

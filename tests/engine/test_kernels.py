@@ -1,6 +1,10 @@
 """Each kernel against float64 arithmetic."""
 
+import os
 import random
+import subprocess
+import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from shear_lmeval.engine.store import Pool, Store
 from tests import tiny
 
 DEVICE = torch.empty(0, device=tiny.DEVICE).device
+INTERPRETED = "TRITON_INTERPRET" in os.environ
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -34,11 +39,13 @@ def plain_attention(query, key, value, window, cap):
         (torch.bfloat16, 12, 2, 128, attention.NO_WINDOW, 0.0),
         (torch.bfloat16, 4, 2, 256, 70, 50.0),
         (torch.float16, 15, 5, 64, attention.NO_WINDOW, 0.0),
+        pytest.param(torch.float32, 2, 1, 24, 300, 5.0, id="small"),
     ],
 )
 def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, window, cap):
     torch.manual_seed(0)
-    rng, store, kernels = random.Random(0), Store(999), attention.kernels(DEVICE)
+    rng, store = random.Random(0), Store(999)
+    kernels = import_module("shear_lmeval.engine.kernels.cuda") if INTERPRETED else attention.kernels(DEVICE)
     pool, seen = Pool.empty(kernels.block_size(kv_heads, width), dtype, DEVICE), {}
 
     def start(parent=None, shared=0):
@@ -62,7 +69,7 @@ def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, 
         )
         query = torch.randn(len(new), heads, width).to(dtype)  # the last three tokens are padding
         inputs = (x.to(DEVICE) for x in (query, new[:, 0], new[:, 1]))
-        output = torch.ops.shear.attend(*inputs, pool.address, device.upload(plan, DEVICE), 0.2, window, cap)
+        output = kernels.attend(*inputs, pool.address, device.upload(plan, DEVICE), 0.2, window, cap)
         sizes = [len(span.tokens) for span in spans]
         for span, q, ours in zip(spans, query[:-3].split(sizes), output[:-3].cpu().split(sizes), strict=True):
             expected = plain_attention(q, *seen[span.job].unbind(1), window, cap)
@@ -75,6 +82,14 @@ def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, 
     for splits in (4, 256):
         jobs += [start(rng.choice(jobs[:2]), rng.randint(1, 338)) for _ in range(5)] + [start(trace, 640)]
         check([feed(job, rng.choice([1, 1, 17, 90])) for job in jobs], splits)
+
+
+@pytest.mark.skipif(not attention.HAS_TRITON or tiny.DEVICE == "cuda", reason="needs Triton and no GPU")
+def test_the_gpu_kernel_in_tritons_interpreter():
+    test = f"{__file__}::test_attention_over_prompts_drafts_and_forks[small]"
+    subprocess.run(
+        [sys.executable, "-m", "pytest", test], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
 
 
 def test_forks_read_their_shared_blocks_together():

@@ -45,7 +45,7 @@ def attend(
     parts = query.new_empty(pairs, heads, width, dtype=torch.float32)
     weights = query.new_empty(pairs, heads, dtype=torch.float32)  # as logarithms
     shape = {"HEADS": heads, "WIDTH": width, "PADDED": max(16, triton.next_power_of_2(width))}
-    with torch.cuda.device(query.device):
+    with torch.cuda.device_of(query):
         _write[max(tokens, 64), kv_heads](
             plan,
             pool,
@@ -70,30 +70,30 @@ def attend(
 
 
 @triton.jit
-def _section(plan, name: tl.constexpr):
+def _section(plan: tl.tensor, name: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     start = tl.load(plan + name)
     return plan + start, tl.load(plan + name + 1) - start
 
 
 @triton.jit
-def _pool(address, like):
+def _pool(address: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(address).to(like.dtype), 16)
 
 
 @triton.jit
 def _write(
-    plan,
-    address,
-    key,
-    value,
-    key_step,
-    key_head_step,
-    value_step,
-    value_head_step,
+    plan: tl.tensor,
+    address: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    key_step: tl.tensor,
+    key_head_step: tl.tensor,
+    value_step: tl.tensor,
+    value_head_step: tl.tensor,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     writes, length = _section(plan, WRITES)
     head, d = tl.program_id(1), tl.arange(0, PADDED)
     pool, inside = _pool(address, key) + head * 2 * BLOCK * WIDTH + d, d < WIDTH
@@ -112,14 +112,14 @@ def _write(
 
 @triton.jit
 def _read(
-    plan,
-    address,
-    query,
-    step,
-    head_step,
-    parts,
-    weights,
-    scale,
+    plan: tl.tensor,
+    address: tl.tensor,
+    query: tl.tensor,
+    step: tl.tensor,
+    head_step: tl.tensor,
+    parts: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -127,7 +127,7 @@ def _read(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     """Each tile and KV head, with a running softmax. Scores are in bits."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tiles, length = _section(plan, TILES)
@@ -154,7 +154,7 @@ def _read(
             scores = tl.dot(q, tl.load(keys, inside, 0).T, input_precision="ieee") * scale
             if CAP > 0:  # CAP * tanh(score / CAP)
                 scores = (1 - 2 / (tl.exp2(scores * (2 / CAP)) + 1)) * (CAP * LOG2_E)
-            age = position[:, None] - (block * BLOCK + cell)[None, :]
+            age = position[:, None] - (cell + block * BLOCK)[None, :]
             scores = tl.where((age >= 0) & (age < WINDOW), scores, -float("inf"))
             top = tl.maximum(peak, tl.max(scores, 1))
             shrink, shares = tl.exp2(peak - top), tl.exp2(scores - top[:, None])
@@ -169,7 +169,15 @@ def _read(
 
 
 @triton.jit
-def _merge(plan, parts, weights, output, HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def _merge(
+    plan: tl.tensor,
+    parts: tl.tensor,
+    weights: tl.tensor,
+    output: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
     starts, length = _section(plan, STARTS)
     token, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     real = token + 1 < length  # or padding
