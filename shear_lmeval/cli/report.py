@@ -26,5 +26,8 @@ def report(
 ) -> None:
     """Rank saved runs, with intervals and paired tests, as Markdown, CSV, LaTeX and a page."""
     output = output or (folders[0].parent if folders[0].is_file() else folders[0])
-    typer.echo(write_report(folders, output, baseline=baseline, metric=metric, trace_mb=trace_mb))
-    typer.echo(f"\nWrote {output / 'index.html'}, and leaderboard.md, .csv and .tex beside it.")
+    show(write_report(folders, output, baseline=baseline, metric=metric, trace_mb=trace_mb), output)
+
+
+def show(tables: str, output: Path) -> None:
+    typer.echo(f"{tables}\n\nWrote {output / 'index.html'}, and leaderboard.md, .csv and .tex beside it.")

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from statistics import fmean, stdev
 
 from shear_lmeval.errors import ShearError
@@ -92,18 +93,18 @@ def _labels(runs: Sequence[Run]) -> dict[tuple[str, str], str]:
     """The method's name, and the settings that tell it from its namesakes on the same model."""
     namesakes: dict[tuple[str, str], dict[tuple[str, str], Json]] = defaultdict(dict)
     for run in runs:
-        namesakes[run.conditions["model"], run.method][_key(run)] = run.settings
-    labels: dict[tuple[str, str], str] = {}
-    for (_, method), peers in sorted(namesakes.items(), key=lambda item: len(item[1])):
-        for key, settings in peers.items():
-            names: set[str] = set()
-            for other in peers.values():
-                differing = {name for name in settings if name in other and other[name] != settings[name]}
-                # The digest of the pieces changes with their settings, which say more.
-                names |= differing - {"pieces"} or differing or settings.keys() - other.keys()
-            shown = protocol.listed({name: settings[name] for name in names})
-            labels[key] = f"{method} ({shown})" if shown else method
-    return labels
+        for model in filter(None, (run.conditions["model"], run.conditions["weights"])):
+            namesakes[model, run.method][_key(run)] = run.settings
+    telling: dict[tuple[str, str], Json] = {_key(run): {} for run in runs}
+    for peers in namesakes.values():
+        for (key, ours), (_, theirs) in permutations(peers.items(), 2):
+            differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
+            # The digest of the pieces changes with their settings, which say more.
+            names = differing - {"pieces"} or differing or ours.keys() - theirs.keys()
+            telling[key] |= {name: ours[name] for name in names}
+    return {
+        key: f"{key[0]} ({protocol.listed(shown)})" if shown else key[0] for key, shown in telling.items()
+    }
 
 
 def _comparable(runs: list[Run]) -> list[list[Run]]:
@@ -168,6 +169,11 @@ def _board(number: int, runs: list[Run], labels: dict[tuple[str, str], str], wan
                 notes.append(
                     f"{row.label} and {baseline.label} differ in their number of runs, which weakens p."
                 )
+    if uncut := [row.label for row in rows if _is_barely_cut(row.runs[0])]:
+        notes.append(
+            f"Under two completions a problem for {'; '.join(uncut)}: the traces hold too few markers to "
+            "vote on. split=paragraph cuts at blank lines instead."
+        )
     if unlogged := [row.label for row in rows if not all(run.conditions.get("prompts") for run in row.runs)]:
         notes.append(
             f"No samples for {'; '.join(unlogged)}, so no paired test, and only settings show that the "
@@ -182,6 +188,11 @@ def _board(number: int, runs: list[Run], labels: dict[tuple[str, str], str], wan
         share,
         notes,
     )
+
+
+def _is_barely_cut(run: Run) -> bool:
+    at_markers = run.settings.get("split") == "markers" and run.settings.get("max_forks") != 1
+    return at_markers and run.columns.get("completions,none", 2) < 2
 
 
 def _is_share(runs: list[Run]) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tabulate import tabulate
 
-from shear_lmeval.report.boards import Board
+from shear_lmeval.report.boards import Board, Row
 from shear_lmeval.report.tables import Table, legend, metric_name, overviews, table
 
 TEX = {
@@ -17,6 +17,7 @@ TEX = {
     **{"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "|": r"\textbar{}", "`": r"\`{}", '"': "''"},
     **{"<": "$<$", ">": "$>$", "±": r"$\pm$", "Δ": r"$\Delta$", "–": "--", "…": r"\ldots{}"},
 }
+TEX_FLOATS = 16  # between page breaks, since LaTeX stops when too many wait for a place
 TEX_OPENING = r"""% Compile this file as it is, or \input it in a document that loads booktabs and graphicx.
 \ifdefined\section\def\shearend{}\else
 \documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\def\shearend{\end{document}}
@@ -121,49 +122,56 @@ def latex(boards: Sequence[Board], notes: Sequence[str]) -> str:
 
     blocks = [floated(table(board), str(board.number), _commands(board)) for board in boards]
     blocks += [floated(shown, f"overview-{i}") for i, shown in enumerate(overviews(boards), 1)]
+    for i in range(TEX_FLOATS, len(blocks), TEX_FLOATS):
+        blocks[i] = "\\clearpage\n" + blocks[i]
     return "\n\n".join([TEX_OPENING, *(f"% {_printable(note)}" for note in notes), *blocks, "\\shearend\n"])
 
 
 def spreadsheet(boards: Sequence[Board]) -> str:
     """Unrounded, with shares between 0 and 1."""
-    records = []
-    for board in boards:
-        conditions = board.conditions
-        for row in board.rows:
-            paired = row.paired
-            records.append(
-                {"table": board.number, "task": board.run.task, "metric": metric_name(board)}
-                | {
-                    name.replace(" ", "_"): conditions.get(name)
-                    for name in ("model", "problems", "token budget", "sampling")
-                }
-                | {"method": row.label, "score": row.score}
-                | dict(zip(("score_low", "score_high"), row.interval or (None, None), strict=True))
-                | {"baseline": board.baseline.label, "difference": row.difference}
-                | dict(
-                    zip(
-                        ("difference_low", "difference_high"),
-                        paired and paired.interval or (None, None),
-                        strict=True,
-                    )
-                )
-                | {
-                    "test": paired and ("mcnemar" if paired.exact else "permutation"),
-                    "p": paired and paired.p,
-                    "p_holm": row.p,
-                }
-                | dict(zip(("fixed", "broken"), row.fixed_broken or (None, None), strict=True))
-                | {"tokens": row.tokens, "cut_off": row.cut_off}
-                | {"runs": len(row.run_scores), "sd": row.sd, "welch_p": row.welch_p}
-                | {"command": "\n".join(run.command for run in row.runs)}
-                | {"versions": "\n".join(run.versions for run in row.runs), "notes": " ".join(board.notes)}
-            )
+    records = [_record(board, row) for board in boards for row in board.rows]
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows(
-        [list(records[0]), *([_inert(value) for value in record.values()] for record in records)]
-    )
+    writer.writerow(records[0])
+    writer.writerows(map(_inert, record.values()) for record in records)
     return file.getvalue()
+
+
+def _record(board: Board, row: Row) -> dict[str, object]:
+    conditions, paired = board.conditions, row.paired
+    score_low, score_high = row.interval or (None, None)
+    difference_low, difference_high = paired and paired.interval or (None, None)
+    fixed, broken = row.fixed_broken or (None, None)
+    return {
+        "table": board.number,
+        "task": board.run.task,
+        "metric": metric_name(board),
+        "model": conditions["model"],
+        "problems": conditions["problems"],
+        "token_budget": conditions.get("token budget"),
+        "sampling": conditions.get("sampling"),
+        "method": row.label,
+        "score": row.score,
+        "score_low": score_low,
+        "score_high": score_high,
+        "baseline": board.baseline.label,
+        "difference": row.difference,
+        "difference_low": difference_low,
+        "difference_high": difference_high,
+        "test": paired and ("mcnemar" if paired.exact else "permutation"),
+        "p": paired and paired.p,
+        "p_holm": row.p,
+        "fixed": fixed,
+        "broken": broken,
+        "tokens": row.tokens,
+        "cut_off": row.cut_off,
+        "runs": len(row.run_scores),
+        "sd": row.sd,
+        "welch_p": row.welch_p,
+        "command": "\n".join(run.command for run in row.runs),
+        "versions": "\n".join(run.versions for run in row.runs),
+        "notes": " ".join(board.notes),
+    }
 
 
 def _inert(value: object) -> object:

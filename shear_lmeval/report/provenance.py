@@ -123,6 +123,7 @@ def versions(results: Json) -> str:
         "lm-eval": results.get("lm_eval_version"),
         "transformers": results.get("transformers_version"),
         "torch": torch and torch[1],
+        "vllm": ours.get("vllm_version"),
         "model revision": config.get("model_sha"),
         "artifact": ours.get("artifact", {}).get("sha256", "")[:12],
     }

@@ -244,6 +244,40 @@ def test_results_of_version_0_1_0_open(report):
     assert {(row["method"], row["test"]) for row in rows} == {("vanilla", ""), ("shear+vote", "mcnemar")}
 
 
+def old_vote(folder, change):
+    """A saved vote, with its results changed."""
+    for path in shutil.copytree(Path(__file__).with_name("0.1.0"), folder).glob("*/results_*"):
+        results = json.loads(path.read_text())
+        if results["config"]["shear"]["settings"]["method"] == "vanilla":
+            path.unlink()
+        else:
+            change(results)
+            path.write_text(json.dumps(results))
+    return folder
+
+
+def test_rows_have_distinct_names_when_one_model_has_two(report, tmp_path):
+    def under(name, beta):
+        def change(results):
+            results["config"]["model_sha"] = "abc"
+            results["config"]["model_args"]["pretrained"] = name
+            results["config"]["shear"]["settings"]["beta"] = beta
+
+        return old_vote(tmp_path / str(beta), change)
+
+    _, rows = report(under("org/model", 1), under("Org/Model", 2))
+    assert tables(rows) == [["shear+vote (beta=1)", "shear+vote (beta=2)"]]
+
+
+@pytest.mark.parametrize(("completions", "noted"), [(1.1, True), (40, False)])
+def test_a_vote_with_nowhere_to_cut_is_noted(report, tmp_path, completions, noted):
+    def change(results):
+        results["config"]["shear"]["settings"] |= {"split": "markers", "max_forks": None}
+        results["results"]["shear_demo"]["completions,none"] = completions
+
+    assert ("too few markers" in report(old_vote(tmp_path / "runs", change))[0]) == noted
+
+
 def test_the_command_loads_neither_torch_nor_the_harness(scripted, tmp_path):
     scripted("hf", {0})
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("shear"), "report", "runs"]

@@ -1,6 +1,7 @@
 """Names stay text in every format, and what must not be published is in none."""
 
 import base64
+import json
 import re
 import shutil
 import subprocess
@@ -35,6 +36,13 @@ def published(folder):
     return text + "".join(zlib.decompress(base64.b64decode(one)).decode() for one in packed)
 
 
+def compiled(folder, name):
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", name]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0 and (folder / f"{name}.pdf").exists(), done.stdout
+    return done.stdout
+
+
 def test_names_stay_text_in_a_terminal_a_spreadsheet_and_markdown(named):
     text, rows, folder = named
     assert "\x1b" not in text
@@ -54,12 +62,21 @@ def test_the_latex_compiles_alone_and_within_a_paper(named):
     folder = named[2]
     paper = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
     (folder / "paper.tex").write_text(paper + r"\input{leaderboard}\typeout{WENT ON}\end{document}")
-    for name in ("leaderboard", "paper"):
-        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", name]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-        assert done.returncode == 0 and (folder / f"{name}.pdf").exists(), done.stdout
-    assert "WENT ON" in done.stdout
+    compiled(folder, "leaderboard")
+    assert "WENT ON" in compiled(folder, "paper")
     assert r"\textbackslash{}input\{x\} 100\% \#1" in (folder / "leaderboard.tex").read_text()
+
+
+def test_the_latex_of_as_many_tables_as_mmlu_has_compiles(scripted, report, tmp_path):
+    path = scripted("hf", {0}, "plain", log=False)
+    results = json.loads(path.read_text())
+    results["results"]["plain"] |= {f"acc{n},none": 0.5 for n in range(70)}
+    path.write_text(json.dumps(results))
+    report()
+    stretches = (tmp_path / "report/leaderboard.tex").read_text().split(r"\clearpage")
+    assert max(one.count(r"\begin{table}") for one in stretches) < 52  # LaTeX's limit on waiting floats
+    if shutil.which("pdflatex"):
+        compiled(tmp_path / "report", "leaderboard")
 
 
 def test_secrets_are_in_no_file(scripted, report, tmp_path):
