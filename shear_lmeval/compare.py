@@ -3,7 +3,6 @@
 import gc
 import logging
 import re
-import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,15 +14,19 @@ from shear_lmeval.build.options import BuildOptions
 from shear_lmeval.editing.artifact import built_folder, check_writable, find
 from shear_lmeval.errors import ShearError, validated
 from shear_lmeval.generation.question import digest
+from shear_lmeval.generation.text import fix_date
 from shear_lmeval.harness.arguments import named_artifact, split_arguments
 from shear_lmeval.harness.cache import HARMLESS, without
 from shear_lmeval.harness.model import ShearLM
 from shear_lmeval.harness.runs import Evaluation, parse_pairs
 from shear_lmeval.harness.vllm_model import VllmLM
-from shear_lmeval.report import page
+from shear_lmeval.report import check_output
 from shear_lmeval.settings import Decoding, Settings
 
 logger = logging.getLogger(f"lm_eval.{__name__}")  # the harness shows only its own loggers
+
+# A build files its traces and artifact under the model's name, which says nothing of these.
+UNBUILDABLE = ("subfolder", "gguf_file", "tokenizer")
 
 
 @dataclass
@@ -95,15 +98,21 @@ def compare(
     for i, row in enumerate(rows):
         if (first := folders.index(folders[i])) < i:
             raise ShearError(f"{rows[first].name} and {row.name} are the same method")
-    _check_output(output)
+    check_output(output)
     evaluation.check_names()
     unbuilt = [row for row in rows if _lacks_artifact(row)]
+    if unbuilt and (other := [name for name in UNBUILDABLE if shared.get(name)]):
+        raise ShearError(
+            f"{unbuilt[0].name} needs an artifact, and a build cannot follow {other[0]}=: "
+            "save the model and its tokenizer in one folder and give that as --model, or name an artifact="
+        )
     if unbuilt or build_args:
         options = _build_options(shared, build_args)
         check_writable(built_folder(options.model))
 
     placement = {"device": device, "max_batch_size": max_batch_size}
     lm = ShearLM.create_from_arg_obj(_row("vanilla", shared).arguments, placement)
+    fix_date(lm.tokenizer)  # a comparison may run past midnight
     evaluation.rehearse(
         lm, [without(row.settings, row.settings.edit) if row in unbuilt else row.settings for row in rows]
     )
@@ -132,19 +141,9 @@ def _lacks_artifact(row: Row) -> bool:
 
 
 def _build_options(shared: dict[str, Any], given: dict[str, Any]) -> BuildOptions:
-    if given.keys() & {"engine", "engine_args"}:
-        raise ShearError("--build-args cannot choose an engine: the build follows --engine and --model-args")
+    if fixed := given.keys() & {"model", "revision", "dtype", "engine", "engine_args"}:
+        raise ShearError(f"--build-args cannot set {min(fixed)}: the build runs the model as it is compared")
     marker = shared.get("think_end_token")
     inherited = {"think_end": marker} if isinstance(marker, str) else {}
     loaded = {name: str(shared[name]) for name in ("revision", "dtype") if name in shared}
     return validated(BuildOptions, inherited | given | loaded | {"model": shared["pretrained"]})
-
-
-def _check_output(folder: Path) -> None:
-    if (index := folder / "index.html").is_file() and not page.is_ours(index):
-        raise ShearError(f"the report would replace {index}: choose another --output")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ShearError(f"cannot write results to {folder}: {error.strerror}") from error

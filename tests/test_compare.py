@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -81,7 +82,7 @@ def test_one_load_gives_a_leaderboard_whose_rows_plain_lm_eval_reproduces(comman
     options = [*methods, "--model-args", "beta=20,max_forks=2,token=secret", "--temperature", 2, "--seed", 7]
     done = invoke(command(*options, "--repeats", 2))
     assert (done.exit_code, len(loads)) == (0, 1), done.output
-    assert "vote_weight=probe" in done.stdout
+    assert "vote_weight=probe" in done.stdout and str(tmp_path / "out/index.html") in done.stdout
     assert (tmp_path / "out/leaderboard.md").exists()
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file())
     first = outcome(tmp_path / "out")
@@ -136,10 +137,12 @@ def test_it_builds_the_artifact_that_a_method_lacks(command, talker_folder, tmp_
         (["--model-args", "beta"], "--model-args: expected `key=value`"),
         (["--model-args", "device=cpu"], "use --device"),
         (["--build-args", "problems=0"], "problems=0"),
+        (["--build-args", "dtype=float16"], "--build-args cannot set dtype"),
+        (["--model", "unbuilt", "--model-args", "subfolder=step-9"], "a build cannot follow subfolder="),
         (["--repeats", 2], "--repeats needs sampling"),
         (["--top-p", 0.9], "--top-p needs sampling"),
         (["--temperature", -1], "temperature=-1"),
-        (["--output", "/dev/null/out"], "cannot write results"),
+        (["--output", "/dev/null/out"], "cannot write the report"),
     ],
 )
 def test_a_mistake_is_one_line_before_the_weights_load(command, monkeypatch, options, message):
@@ -172,6 +175,16 @@ def test_a_failed_write_is_an_error_and_spares_the_earlier_results(command, tmp_
     monkeypatch.setattr(EvaluationTracker, "save_results_samples", lambda *_: None)  # as on a full disk
     assert "cannot write the results" in invoke(command("--methods", "vanilla")).stderr
     assert saved(tmp_path / "out") == before != []
+
+
+def test_a_template_that_prints_the_time_gives_every_method_one_prompt(command, talker_folder, tmp_path):
+    model = shutil.copytree(talker_folder, tmp_path / "dated")
+    template = model / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%F %T.%f') }}" + template.read_text())
+    done = invoke(command("--model", model, "--methods", "vanilla,vote:max_forks=1", "--limit", 1))
+    assert done.exit_code == 0 and "Not ranked" not in done.stdout
+    [prompt] = {rows[0]["arguments"]["gen_args_0"]["arg_0"] for _, rows in saved(tmp_path / "out")}
+    assert prompt.startswith("2025-01-01")
 
 
 SAMPLED = ["--methods", "shear+vote:max_forks=2", "--temperature", 2, "--repeats", 2]

@@ -3,7 +3,6 @@
 import logging
 import random
 from contextlib import AbstractContextManager, closing, nullcontext
-from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from shear_lmeval.engine.architectures import check_architecture, exact_context
 from shear_lmeval.errors import ShearError, explain
 from shear_lmeval.generation.driver import Stepper
 from shear_lmeval.generation.question import Question, digest
-from shear_lmeval.generation.text import Codec
+from shear_lmeval.generation.text import Codec, fix_date
 from shear_lmeval.grading import label_steps, timeouts
 from shear_lmeval.paths import cache_dir
 from shear_lmeval.vllm_engine import VllmEngine
@@ -90,6 +89,7 @@ class Plan:
             self._tokenizer = AutoTokenizer.from_pretrained(options.model, revision=options.revision)
         except (OSError, ValueError) as error:
             raise ShearError(f"cannot load {options.model}: {explain(error)}") from error
+        fix_date(self._tokenizer)
         check_architecture(config)
         shape, self._context = config.get_text_config(), exact_context(config)
         if options.layer is not None and options.layer >= shape.num_hidden_layers:
@@ -190,11 +190,7 @@ def _prompt(tokenizer: Any, problem: Problem) -> tuple[str, list[int]]:
     text = user_turn(problem.problem)
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": text}]
-        # Some templates print the date, which would make tomorrow's prompts new ones.
-        today = date(2025, 1, 1).strftime
-        text = tokenizer.apply_chat_template(
-            turn, tokenize=False, add_generation_prompt=True, strftime_now=today
-        )
+        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
     return text, tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
 
 
@@ -202,6 +198,9 @@ def _load(options: BuildOptions, placement: str) -> Any:
     if options.engine == "vllm":
         config = AutoConfig.from_pretrained(options.model, revision=options.revision)
         return outline(options.model, config, options.revision, options.dtype)
-    return AutoModelForCausalLM.from_pretrained(
-        options.model, revision=options.revision, dtype=options.dtype, device_map=placement
-    ).eval()
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            options.model, revision=options.revision, dtype=options.dtype, device_map=placement
+        ).eval()
+    except OSError as error:
+        raise ShearError(f"cannot load {options.model}: {explain(error)}") from error

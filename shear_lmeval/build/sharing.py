@@ -26,11 +26,14 @@ def fill_store(
 
     def lock() -> None:
         """Against other builds. Of the processes that share this folder, the first holds it for all."""
-        store.folder.mkdir(parents=True, exist_ok=True)
         holder = store.folder / "holder"
-        if not holder.exists() or holder.read_text() != team.name:
-            locks.enter_context(FileLock(store.folder / "lock"))
-            holder.write_text(team.name)
+        try:
+            store.folder.mkdir(parents=True, exist_ok=True)
+            if not holder.exists() or holder.read_text() != team.name:
+                locks.enter_context(FileLock(store.folder / "lock"))
+                holder.write_text(team.name)
+        except OSError as error:
+            raise ShearError(f"cannot save traces in {store.folder}: {error.strerror}") from error
 
     with ExitStack() as locks:
         team.in_turn(lock)

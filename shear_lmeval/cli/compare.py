@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
+from shear_lmeval.cli.report import show
 from shear_lmeval.errors import ShearError
+from shear_lmeval.report import write_report
 
 METHODS = "vanilla,shear,vote"
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -56,7 +57,6 @@ def compare(
     """
     from shear_lmeval import compare as comparison  # torch takes seconds to import
     from shear_lmeval.harness.runs import Evaluation, parse_pairs
-    from shear_lmeval.report import write_report
 
     shared, for_tasks = parse_pairs("--model-args", model_args), parse_pairs("--metadata", metadata)
     if misplaced := shared.keys() & OWN_OPTIONS:
@@ -87,7 +87,7 @@ def compare(
         max_batch_size,
     )
     if folders:
-        typer.echo(write_report(folders, output))
+        show(write_report(folders, output), output)
 
 
 def _listed(option: str, text: str) -> list[str]:

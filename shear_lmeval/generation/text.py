@@ -1,12 +1,30 @@
 """Tokens to text, and where a response stops."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 from shear_lmeval.editing.steps import THINK_END, token_texts
 from shear_lmeval.grading.thinking import after_thinking, thinking_markers
+
+TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+
+
+def fix_date(tokenizer: Any) -> None:
+    """Some chat templates print the date, which would make tomorrow's prompts new ones.
+
+    The calls are replaced in the template's text, since a template can be given only plain data.
+    """
+
+    def fixed(template: Any) -> Any:
+        if isinstance(template, dict):
+            return {name: fixed(text) for name, text in template.items()}
+        return template and TODAY.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), template)
+
+    tokenizer.chat_template = fixed(tokenizer.chat_template)
 
 
 class Codec:

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from shear_lmeval.build import pipeline
+from shear_lmeval.build.options import BuildOptions
 from shear_lmeval.build.traces import TraceStore
 from shear_lmeval.cli import app
 from shear_lmeval.data.problems import user_turn
@@ -132,6 +134,22 @@ def test_traces_from_0_1_0_serve_until_they_are_refreshed(build, talker_folder, 
     monkeypatch.setattr(pipeline, "analyse", None)
     build("--refresh")
     assert Artifact.load(find(talker_folder)).info.token == whole.info.token
+
+
+def test_missing_weights_or_an_unwritable_cache_get_one_line(build, talker_folder, tmp_path, monkeypatch):
+    bare = shutil.copytree(talker_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert build("--model", str(bare)).stderr.startswith(f"error: cannot load {bare}")
+    monkeypatch.setenv("SHEAR_CACHE_DIR", str(bare / "config.json"))
+    assert build("--output", str(tmp_path / "out")).stderr.startswith("error: cannot save traces in")
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one(command, talker_folder, tmp_path):
+    model = shutil.copytree(talker_folder, tmp_path / "dated")
+    template = model / "chat_template.jinja"
+    dated = '{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") }}{% endif %}'
+    template.write_text(dated + template.read_text())
+    plan = pipeline.Plan(BuildOptions(model=str(model), data=command[command.index("--data") + 1]))
+    assert AutoTokenizer.from_pretrained(model).decode(plan.prompts[0]).startswith("01 Jan 2025")
 
 
 def test_failed_analyses_leave_the_artifact(build, talker_folder, monkeypatch, caplog):
