@@ -35,7 +35,9 @@ class VllmLM(ShearLM):
             raise ShearError("engine=vllm loads the model itself: give pretrained as a Hub id or a folder")
         check_device(device)
         if "max_model_len" in kwargs:
-            kwargs.setdefault("max_length", kwargs.pop("max_model_len"))
+            length = kwargs.pop("max_model_len")
+            if kwargs.setdefault("max_length", length) != length:
+                raise ShearError("max_model_len is vLLM's name for max_length: give only one")
         ours = {name: kwargs.pop(name) for name in kwargs.keys() & {*SHARED, *Settings.model_fields}}
         if refused := (kwargs.keys() - known) & {*arguments.HF_ARGUMENTS, *arguments.LOADING_ARGUMENTS}:
             raise ShearError(f"{min(refused)} is an argument of engine=hf, not of engine=vllm")

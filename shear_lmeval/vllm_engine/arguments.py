@@ -17,7 +17,7 @@ MOST_BANNED = 1024  # the newer runner's limit on a logit bias
 SPEED_ONLY = {
     *("tensor_parallel_size", "data_parallel_size", "distributed_executor_backend", "gpu_memory_utilization"),
     *("kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens", "enforce_eager", "cpu_offload_gb"),
-    *("enable_prefix_caching", "enable_chunked_prefill", "compilation_config"),
+    *("enable_prefix_caching", "enable_chunked_prefill", "compilation_config", "watermark"),
 }
 REFUSED = {
     "the tap would not see the tokens that are fed": (
@@ -25,11 +25,19 @@ REFUSED = {
         "pipeline_parallel_size",
     ),
     "it splits a pass's tokens": ("prefill_context_parallel_size", "enable_dbo", "ubatch_size"),
-    "it brings in keys and values from elsewhere": ("kv_transfer_config", "kv_sharing_fast_prefill"),
-    "it changes the model": ("enable_lora", "model_class_overrides", "model_weights", "runner", "convert"),
+    "it brings in keys and values from elsewhere": (
+        *("kv_transfer_config", "kv_offloading_size", "kv_sharing_fast_prefill"),
+    ),
+    "it changes the model": (
+        *("enable_lora", "model_class_overrides", "model_weights", "hf_config_path", "runner", "convert"),
+    ),
     "it changes how tokens are chosen or scored": (
-        *("logits_processors", "logprobs_mode", "masked_token_ids", "watermark", "watermark_config"),
+        *("logits_processors", "logprobs_mode", "masked_token_ids", "watermark_config"),
         "override_generation_config",
+    ),
+    # Under `priority`, a request can be preempted after its blocks are cached and before they are written.
+    "another order of preemption can leave unwritten blocks in the prefix cache": (
+        *("scheduling_policy", "scheduler_cls"),
     ),
     "use data_parallel_size alone, on a Ray cluster": (
         *("data_parallel_address", "data_parallel_backend", "data_parallel_rank", "data_parallel_size_local"),
@@ -41,7 +49,7 @@ REFUSED = {
 
 
 def vllm_version() -> str:
-    install = "pip install 'shear-lmeval[vllm]'"
+    install = "run `pip install '.[vllm]'` in your clone of shear-lmeval"
     if not find_spec("vllm"):
         raise ShearError(f"engine=vllm needs vLLM: {install}")
     import vllm
@@ -65,13 +73,16 @@ def shaping(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def check_arguments(arguments: dict[str, Any]) -> None:
     known = known_arguments()
-    for name in arguments.keys() - known:
+    if unknown := arguments.keys() - known:
+        name = min(unknown)
         close = difflib.get_close_matches(name, known, 1)
         raise ShearError(f"vLLM has no argument {name!r}" + (f": did you mean {close[0]}?" if close else ""))
     for reason, names in REFUSED.items():
         for name in names:
             if arguments.get(name) and not (name.endswith("parallel_size") and arguments[name] == 1):
                 raise ShearError(f"{name} is not supported with engine=vllm: {reason}")
+    if str(arguments.get("load_format")).lower() == "dummy":
+        raise ShearError("load_format=dummy is not supported with engine=vllm: it makes the weights random")
     for name in ("data_parallel_size", "tensor_parallel_size"):
         if type(size := arguments.get(name, 1)) is not int or size < 1:
             raise ShearError(f"{name}={size!r}: it must be a whole number from 1 up")

@@ -61,9 +61,7 @@ class VllmEngine:
         self._links: list[Link] = []
         self._seats: dict[Job, Seat] = {}  # of the running jobs and the kept ones
         self._running: dict[int, Job] = {}
-        self._held: dict[
-            Job | None, list[Job]
-        ] = {}  # a job that is being fed again, and the forks that wait for it
+        self._held: dict[Job | None, list[Job]] = {}  # each job that is fed again, and its waiting forks
         self._keys = count()
         self._salt: int | None = None  # of this session, if it has a tap
 

@@ -22,6 +22,15 @@ class Start:
     def tokens(self) -> list[int]:
         return [*self.request.prompt, *self.request.given, *self.generated]
 
+    @property
+    def name(self) -> str:
+        """Its id in vLLM. New for each start, or an aborted request's late tokens could pass for its own."""
+        return f"{self.key}-{len(self.generated)}"
+
+
+def key_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
 
 @dataclass
 class Mail:

@@ -16,7 +16,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
 from shear_lmeval.errors import ShearError, explain
-from shear_lmeval.vllm_engine.messages import Mail, News, Start
+from shear_lmeval.vllm_engine.messages import Mail, News, Start, key_of
 from shear_lmeval.vllm_engine.worker import OPERATOR, Worker
 
 
@@ -25,8 +25,13 @@ class Replica:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork fails once CUDA has been seen
         config = configure(arguments, layers)
-        with torch.random.fork_rng([]):  # a worker in this process would replace the run's seed
-            self._vllm = LLMEngine.from_vllm_config(config, UsageContext.LLM_CLASS, disable_log_stats=True)
+        try:
+            with torch.random.fork_rng([]):  # a worker in this process would replace the run's seed
+                self._vllm = LLMEngine.from_vllm_config(
+                    config, UsageContext.LLM_CLASS, disable_log_stats=True
+                )
+        except (ValueError, RuntimeError) as error:  # most often, too little memory for the context
+            raise ShearError(f"vLLM did not start: {explain(error)}") from error
         self._live: dict[int, Start] = {}
         self._tapped = False
 
@@ -50,9 +55,7 @@ class Replica:
         dropped = set(mail.drops)
         for start in (start for start in mail.starts if start.key not in dropped):
             prompt = {"type": "token", "prompt_token_ids": start.tokens, "cache_salt": start.salt}
-            # Forks go first, while their trace is still in the prefix cache.
-            priority = 0 if start.request.given or start.generated else 1
-            self._vllm.add_request(str(start.key), prompt, _sampling(start), priority=priority)
+            self._vllm.add_request(start.name, prompt, _sampling(start))
             self._live[start.key] = start
         return notes, [self._news(output) for output in self._vllm.step()] if self._live else []
 
@@ -60,11 +63,11 @@ class Replica:
         self._vllm.engine_core.shutdown()
 
     def _abort(self, keys: list[int]) -> None:
-        if live := [str(key) for key in keys if self._live.pop(key, None)]:
+        if live := [start.name for key in keys if (start := self._live.pop(key, None))]:
             self._vllm.abort_request(live)
 
     def _news(self, output: Any) -> News:
-        key, (completion,) = int(output.request_id), output.outputs
+        key, (completion,) = key_of(output.request_id), output.outputs
         request = (self._live.pop(key) if output.finished else self._live[key]).request
         places, given = completion.logprobs or (), []
         if not request.max_tokens:
@@ -86,9 +89,7 @@ def configure(arguments: dict[str, Any], layers: Sequence[int]) -> Any:
         ours["compilation_config"] = {"cudagraph_mode": "PIECEWISE"} | arguments.get("compilation_config", {})
         ours["async_scheduling"] = False  # a pass's tokens must be known before it starts
     try:
-        config = EngineArgs(**{"scheduling_policy": "priority"} | arguments | ours).create_engine_config(
-            UsageContext.LLM_CLASS
-        )
+        config = EngineArgs(**arguments | ours).create_engine_config(UsageContext.LLM_CLASS)
     except (ValueError, TypeError, NotImplementedError) as error:
         raise ShearError(f"vLLM refuses its arguments: {explain(error)}") from error
     if layers:

@@ -16,6 +16,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from shear_lmeval.vllm_engine.follower import Follower
+from shear_lmeval.vllm_engine.messages import key_of
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -44,10 +45,6 @@ def _tap_input(layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     state = hidden.clone() if residual is None else hidden + residual
     torch.ops.vllm.shear_tap(state, layer)
     return (positions, state, None, *rest)
-
-
-def _key(request_id: str) -> int:
-    return int(request_id.partition("-")[0])  # vLLM adds a random suffix
 
 
 class Worker(StockWorker):
@@ -90,7 +87,7 @@ class Worker(StockWorker):
             old, counts = scheduled.scheduled_cached_reqs, scheduled.num_scheduled_tokens
             starts = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
             starts |= {new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs}
-            self._follower.prepare((_key(name), starts[name], counts[name]) for name in self._order)
+            self._follower.prepare((key_of(name), starts[name], counts[name]) for name in self._order)
             _running.append(self._follower)
         return inputs
 
@@ -110,7 +107,7 @@ class Worker(StockWorker):
             raise RuntimeError("vLLM ran a batch in another order than the tap was told")
         best = output.logprobs.logprobs.max(1).tolist() if output.logprobs else [0.0] * len(self._order)
         self._follower.collect(
-            (_key(name), token, best[row])
+            (key_of(name), token, best[row])
             for row, name in enumerate(self._order)
             for token in output.sampled_token_ids[row]
         )

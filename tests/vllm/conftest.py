@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 from llvmlite.binding import ffi
@@ -20,4 +21,6 @@ def loopback():
             patch.setenv(name, LOOPBACK[name])
         # vLLM's CPU build calls `vars` on every module's globals, and one of numba's answers to any name.
         patch.setitem(ffi.lib._fntab, "__dict__", {})
+        if find_spec("vllm"):  # it would import everything again to inspect each architecture
+            patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call())
         yield

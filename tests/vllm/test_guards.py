@@ -20,7 +20,7 @@ needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see .
 
 def test_without_vllm_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(ShearError, match=r"pip install 'shear-lmeval\[vllm\]'"):
+    with pytest.raises(ShearError, match=r"pip install '\.\[vllm\]'"):
         ShearLM(tiny.SMOL, engine="vllm")
 
 
@@ -62,6 +62,10 @@ def test_a_job_that_ends_while_it_is_fed_again_keeps_all_its_steps(follower):
     [
         ({"speculative_config": {"method": "ngram"}}, "speculative_config is not supported"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is not supported"),
+        ({"kv_offloading_size": 4}, "kv_offloading_size is not supported"),
+        ({"scheduling_policy": "priority"}, "scheduling_policy is not supported"),
+        ({"load_format": "dummy"}, "load_format=dummy is not supported"),
+        ({"max_model_len": 100, "max_length": 200}, "give only one"),
         ({"tensor_paralel_size": 2}, "did you mean tensor_parallel_size"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size=0"),
         ({"peft": "adapter"}, "peft is an argument of engine=hf"),
@@ -73,6 +77,17 @@ def test_a_job_that_ends_while_it_is_fed_again_keeps_all_its_steps(follower):
 def test_arguments_are_refused_by_name(talker_folder, arguments, cause):
     with pytest.raises(ShearError, match=cause):
         ShearLM(talker_folder, engine="vllm", method="vanilla", **arguments)
+
+
+@needs_vllm
+def test_a_start_that_fails_gives_its_cause(talker_folder, monkeypatch):
+    def fail(*_, **__):
+        raise ValueError("too little KV cache")
+
+    monkeypatch.setattr("vllm.LLMEngine.from_vllm_config", fail)
+    lm = ShearLM(talker_folder, engine="vllm", method="vanilla", watermark=0.1)
+    with pytest.raises(ShearError, match="vLLM did not start: too little KV cache"):
+        lm.engine.complete([Request([5], 1)])
 
 
 @needs_vllm

@@ -24,6 +24,7 @@ TIGHT = {
     "num_gpu_blocks_override": 20,
     "kv_cache_memory_bytes": 2**24,
     "max_num_batched_tokens": 48,
+    "long_prefill_token_threshold": 24,
     "scheduler_reserve_full_isl": False,
     "enable_prefix_caching": True,
 }
@@ -33,14 +34,15 @@ HF_LAYERS = {"model_impl": "transformers", "distributed_executor_backend": "mp"}
 CASES = {
     "llama-eager": ("llama", EAGER),
     "qwen2-compiled": ("qwen2", {}),
-    "llama-transformers-eager": ("llama", EAGER | HF_LAYERS),
 }
 MORE = {
     "llama-compiled": ("llama", {}),
     "qwen2-eager": ("qwen2", EAGER),
+    "llama-transformers-eager": ("llama", EAGER | HF_LAYERS),
     "qwen2-transformers-compiled": ("qwen2", HF_LAYERS),
     "mistral-eager": ("mistral", EAGER),
     "qwen3-eager": ("qwen3", EAGER),
+    "llama-running-ahead": ("llama", EAGER),
     "qwen2-two-ranks": ("qwen2", EAGER | {"tensor_parallel_size": 2}),
     "llama-two-replicas": ("llama", EAGER | {"data_parallel_size": 2}),  # needs `ray start --head`
 }
@@ -59,7 +61,12 @@ def engines(request, tmp_path_factory):
     model.name_or_path = str(folder)
     theirs = VllmEngine(model, TIGHT | arguments, context=400, max_rows=8)
     theirs.layers.update(range(tiny.LAYERS))
-    yield Engine(model, draft=False), theirs
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "llama-running-ahead":
+            # As by default, the scheduler has a process of its own, and runs past our stops and lifted bans.
+            patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+            patch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")  # so only our ids keep requests apart
+        yield Engine(model, draft=False), theirs
     theirs.close()
 
 
@@ -97,6 +104,18 @@ def test_edited_text_and_scores_under_preemption(engines):
     assert engines[1].counts.evictions > evictions
     plain = both(engines, requests[:8], None)
     assert sum(a.response != b.response for a, b in zip(edited, plain, strict=False)) >= 4
+
+
+def test_forks_that_crowd_out_a_half_fed_prompt(engines):
+    """The cache fills just as the prompt ends a block. With priority for forks, it would go unwritten."""
+    prompt, results = [token for prompt in PROMPTS * 2 for token in prompt][:380], []
+    for engine in engines:
+        with engine.session(editor()):
+            job = engine.submit(Request(prompt, 20, confidences=True))
+            engine.step()
+            engine.step()
+            results.append([job, *run(engine, [Request([5], 14, [6]), Request([5], 2, prompt[:240])])])
+    assert_same(*results)
 
 
 def test_edited_blocks_serve_no_other_prompt_or_method(engines):
