@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 import time
+from functools import cache
 from itertools import repeat
 from pathlib import Path
 
@@ -23,6 +24,7 @@ class Harness:
         torch.manual_seed(1234)
         arguments = {"dtype": "bfloat16", "device": "cuda" if torch.cuda.is_available() else "cpu"}
         arguments |= {"artifact": work["artifact"]} if back_end["model"] == "shear" else {}
+        arguments |= {"max_length": work["context"]}
         self.lm = get_model(back_end["model"])(work["model"], **arguments, **back_end["arguments"])
 
     def generate(self, prompts, sampling, budgets, repeats=1):
@@ -101,9 +103,13 @@ def papers_vote(generate, work):
     return tokens + generate(prefixes, {"temperature": 1.0, "top_p": 0.95}, repeat(work["budget"]))[1]
 
 
-def time_the_edit(tap):
+@cache
+def time_the_edit():
     """Returns a list that grows by the duration of each call into the edit."""
-    durations = []
+    from shear_lmeval.editing.editor import Editor
+    from shear_lmeval.vllm_engine.follower import Follower
+
+    durations, outer = [], Follower if "vllm" in sys.modules else Editor  # on vLLM, the edit is inside that
 
     def timed(call):
         def wrapper(*arguments):
@@ -114,14 +120,15 @@ def time_the_edit(tap):
 
         return wrapper
 
-    for name in ("prepare", "__call__", "collect", "finish"):
-        setattr(type(tap), name, timed(getattr(type(tap), name)))
+    for name in {"read", "prepare", "__call__", "collect", "finish"} & {*dir(outer)}:
+        setattr(outer, name, timed(getattr(outer, name)))
     return durations
 
 
 def measure(runner, work, ours):
     runner.reset()
-    editing = time_the_edit(runner.lm.method.tap) if ours and runner.lm.method.tap else []
+    editing = time_the_edit() if ours else []
+    editing.clear()
     start = time.perf_counter()
     if work["choices"]:
         pairs = [(prompt, f" It is {n}.") for prompt in work["prompts"] for n in range(work["choices"])]

@@ -74,7 +74,7 @@ def back_end(name, vote):
         "zero": {"beta": 0, "lam": 0},  # all the work of editing, on vanilla's tokens
         "no-draft": {"draft": False},
         "all": {"vote_stop": "all"},
-        "on-vllm": {"engine": "vllm", "max_length": 2048},
+        "on-vllm": {"engine": "vllm", "beta": 0, "lam": 0},
     }[name]
     voting = {"method": "vote", "split": "paragraph"} if vote else {}
     return {"model": "shear", "arguments": arguments | voting | {"resume": False}}
@@ -146,7 +146,7 @@ class Contender:
 
 
 def first_token(python, chosen, model):
-    limit = {"max_model_len": 2048} if chosen["model"] == "vllm" else {}
+    limit = {"max_length": 2048}
     arguments = json.dumps({"pretrained": model, "dtype": "bfloat16"} | limit | chosen["arguments"])
     command = [python, "-m", "lm_eval", "--model", chosen["model"], "--model_args", arguments]
     command += ["--tasks", "shear_demo", "--limit", "1", "--gen_kwargs", "max_gen_toks=1"]
@@ -187,7 +187,7 @@ def main(
             else:
                 kept[key] = kept.get(key) or Contender(python, chosen)
                 result = kept[key].measure(work)
-                if contender != "vllm":
+                if contender not in ("vllm", "on-vllm"):
                     kept.pop(key).close()
             baseline = baseline or result
             tokens, seconds = result["tokens"], result["seconds"]

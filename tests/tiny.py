@@ -5,7 +5,9 @@ import transformers as tf
 from lm_eval.api.instance import Instance
 
 from shear_lmeval.editing.artifact import Artifact, Info
-from shear_lmeval.editing.control import make_probe
+from shear_lmeval.editing.control import Control, make_probe
+from shear_lmeval.editing.editor import Editor
+from shear_lmeval.editing.steps import StepRule, Trail
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,6 +114,18 @@ def artifact(name="tiny", width=WIDTH, layer=1, anchor="first_token", **fields):
     probe[5].bias -= probe(torch.randn(500, width) * 5).median()
     info = {"format": 1, "model": name, "layer": layer, "anchor": anchor, "tau_low": 0.45, "tau_high": 0.55}
     return Artifact(Info(**info | fields), torch.nn.functional.normalize(torch.randn(width), dim=0), probe)
+
+
+def editor(artifact, think_end="<never>", **constants):
+    info, control = artifact.info, Control(**constants)
+    rule, taus = StepRule(TEXTS, think_end, info.anchor), (info.tau_low, info.tau_high)
+    return Editor(info.layer, artifact.probe, artifact.direction, taus, rule, control)
+
+
+def anchors(rule, response):
+    trail = Trail()
+    trail.extend(rule, response)
+    return [step.token for step in trail.steps]
 
 
 def prompts(count, longest=150, seed=0):

@@ -25,10 +25,9 @@ from shear_lmeval.data.problems import Problem, read_problems, user_turn
 from shear_lmeval.editing.artifact import FORMAT, Artifact, Info, check_writable, read_folder, write_folder
 from shear_lmeval.editing.identity import canonical_name, checkpoint_version, weight_sample
 from shear_lmeval.editing.steps import StepRule
-from shear_lmeval.engine import Engine
+from shear_lmeval.engine import Engine, Stepper
 from shear_lmeval.engine.architectures import check_architecture, exact_context
 from shear_lmeval.errors import ShearError, explain
-from shear_lmeval.generation.driver import Stepper
 from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.text import Codec, fix_date
 from shear_lmeval.grading import label_steps, timeouts

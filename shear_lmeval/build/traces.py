@@ -14,9 +14,9 @@ from torch import Tensor
 
 from shear_lmeval.editing.control import token_confidence
 from shear_lmeval.editing.steps import StepRule, StepTap
-from shear_lmeval.engine import Job, Request
+from shear_lmeval.engine import Job, Request, Stepper
 from shear_lmeval.errors import ShearError
-from shear_lmeval.generation.driver import Stepper, drive
+from shear_lmeval.generation.driver import drive
 from shear_lmeval.generation.question import Question, digest
 
 

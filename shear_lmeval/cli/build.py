@@ -37,7 +37,8 @@ def build(
     ] = False,
 ) -> None:
     """Build a model's probe and direction. A build that was stopped goes on where it was."""
-    given = {name: context.params[name] for name in BuildOptions.model_fields} | {"engine_args": {}}
+    given = {name: context.params[name] for name in BuildOptions.model_fields}
+    given["engine_args"] = {}
     if engine_args:
         from shear_lmeval.harness.runs import parse_pairs
 

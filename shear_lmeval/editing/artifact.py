@@ -15,10 +15,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from shear_lmeval.editing.control import Control, make_probe
-from shear_lmeval.editing.editor import Editor
+from shear_lmeval.editing.control import make_probe
 from shear_lmeval.editing.identity import WeightSample, canonical_name, same_weights, weight_sample
-from shear_lmeval.editing.steps import THINK_END, Anchor, StepRule
+from shear_lmeval.editing.steps import THINK_END, Anchor
 from shear_lmeval.errors import ShearError, explain
 from shear_lmeval.paths import cache_dir, shipped
 
@@ -97,11 +96,6 @@ class Artifact:
         self.info.weights_sha256 = hashlib.sha256(weights).hexdigest()
         files = {WEIGHTS: weights, INFO: (self.info.model_dump_json(indent=1) + "\n").encode()}
         write_folder(folder, files | ({PAGE: page.encode()} if page else {}))
-
-    def editor(self, texts: list[str], think_end: str, control: Control, scale: float = 1.0) -> Editor:
-        info = self.info
-        rule, taus = StepRule(texts, think_end, info.anchor), (info.tau_low, info.tau_high)
-        return Editor(info.layer, self.probe, self.direction, taus, rule, control, scale)
 
     def check_config(self, name: str, config: Any) -> None:
         """What can be checked before the weights load. A copy under another name is told by its weights."""

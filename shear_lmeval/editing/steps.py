@@ -51,12 +51,6 @@ class StepRule:
             tail,
         ), starts if self.anchor == "first_token" else delimits and in_step
 
-    def anchors(self, tokens: list[int]) -> list[int]:
-        """The indices of a whole response's anchors."""
-        trail = Trail()
-        trail.extend(self, tokens)
-        return [step.token for step in trail.steps]
-
 
 @dataclass(slots=True)
 class Step:

@@ -1,16 +1,16 @@
 """The loop: schedule, run, record."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
 
 import torch
 
 from shear_lmeval.engine import device
 from shear_lmeval.engine.drafter import Drafter
-from shear_lmeval.engine.interface import accept
+from shear_lmeval.engine.interface import Counts, Stepper, accept
 from shear_lmeval.engine.request import Job, Request, Span, Tap
 from shear_lmeval.engine.runner import Runner
 from shear_lmeval.engine.scheduler import Limits, Scheduler
@@ -20,16 +20,7 @@ from shear_lmeval.errors import ShearError
 KV_SHARE = 0.7  # of free memory; the rest is for a pass's own tensors
 
 
-@dataclass
-class Counts:
-    passes: int = 0
-    fed: int = 0  # tokens through the model: prompts, drafts and re-runs included
-    kept: int = 0  # tokens generated or scored
-    evictions: int = 0
-    peak_blocks: int = 0
-
-
-class Engine:
+class Engine(Stepper):
     """Requests may be submitted and released between any two steps."""
 
     def __init__(
@@ -102,13 +93,6 @@ class Engine:
             return self._step(self._tap)
         self._shrink()
         return []
-
-    def complete(self, requests: Iterable[Request], tap: Tap | None = None) -> list[Job]:
-        with self.session(tap):
-            jobs = [self.submit(request) for request in requests]
-            while self.busy:
-                self.step()
-        return jobs
 
     def _step(self, tap: Tap | None) -> list[Job]:
         evictions = self._scheduler.evictions

@@ -2,37 +2,15 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from shear_lmeval.engine import Job, Request, Tap
-from shear_lmeval.engine.engine import Counts
+from shear_lmeval.engine import Job, Request, Stepper, Tap
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
-
-
-class Stepper(Protocol):
-    """What the driver needs of an engine. `Engine` says what each part does.
-
-    A fork's parent, and a job to release, may be a restored one that the engine never ran.
-    """
-
-    counts: Counts
-
-    @property
-    def busy(self) -> bool: ...
-    @property
-    def idle_rows(self) -> int: ...
-    @property
-    def unfinished(self) -> list[Job]: ...
-    def session(self, tap: Tap | None = None) -> AbstractContextManager[None]: ...
-    def submit(self, request: Request) -> Job: ...
-    def release(self, job: Job) -> None: ...
-    def step(self) -> list[Job]: ...
 
 
 def drive(

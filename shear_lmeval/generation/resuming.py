@@ -11,8 +11,7 @@ from weakref import WeakSet
 from pydantic import TypeAdapter, with_config
 
 from shear_lmeval.editing.steps import Step, Trail
-from shear_lmeval.engine import Job, Request, Tap
-from shear_lmeval.generation.driver import Stepper
+from shear_lmeval.engine import Job, Request, Stepper, Tap
 from shear_lmeval.generation.question import digest
 from shear_lmeval.generation.text import Stops
 
@@ -47,7 +46,7 @@ class Ending:
 ENDING = TypeAdapter(Ending)
 
 
-class Resuming:
+class Resuming(Stepper):
     """Stands in for `engine` during one `drive`.
 
     `scope` is a digest of all that shapes the text but is not in a request: the model, and a tap that edits.

@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlitedict import SqliteDict
 
+from shear_lmeval.engine import Stepper
 from shear_lmeval.errors import explain
-from shear_lmeval.generation.driver import Stepper
 from shear_lmeval.generation.journal import Journal
 from shear_lmeval.generation.question import digest
 from shear_lmeval.generation.resuming import Resuming, Table

@@ -17,10 +17,10 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
 from shear_lmeval.editing.identity import checkpoint_version, runs_other_code, weights_checksum
-from shear_lmeval.engine import Engine, Job, Request
+from shear_lmeval.engine import Engine, Job, Request, Stepper
 from shear_lmeval.engine.architectures import check_architecture
 from shear_lmeval.errors import ShearError, explain, validated
-from shear_lmeval.generation.driver import Stepper, drive
+from shear_lmeval.generation.driver import drive
 from shear_lmeval.generation.question import Question, digest
 from shear_lmeval.generation.resuming import Resuming, Table
 from shear_lmeval.generation.text import Codec

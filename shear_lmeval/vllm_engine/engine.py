@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from shear_lmeval.engine import Engine, Job, Request, Tap, device
-from shear_lmeval.engine.engine import Counts
+from shear_lmeval.engine import Counts, Job, Request, Stepper, Tap, device
 from shear_lmeval.engine.interface import accept
 from shear_lmeval.errors import ShearError
 from shear_lmeval.vllm_engine.arguments import check_arguments, check_request
@@ -32,7 +31,7 @@ class Seat:
     parent: int | None
 
 
-class VllmEngine:
+class VllmEngine(Stepper):
     """vLLM starts with the first session, and again if a later tap needs other layers.
 
     `model` gives only the checkpoint's name and the dtype. `arguments` are vLLM's own.
@@ -132,9 +131,6 @@ class VllmEngine:
                     if job := self._running.get(news.key):
                         self._record(job, news)
         return finished
-
-    def complete(self, requests: Iterable[Request], tap: Tap | None = None) -> list[Job]:
-        return Engine.complete(self, requests, tap)  # type: ignore[arg-type]
 
     def close(self) -> None:
         """Frees the devices."""

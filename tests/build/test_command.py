@@ -76,7 +76,7 @@ def test_keeps_every_layers_state_at_each_anchor(build, talker_folder, anchor):
             continue
         tokens = model.generate(torch.tensor([prompt]), max_new_tokens=60, do_sample=False)
         response, steps = tokens[0, len(prompt) :].tolist(), store.trace(prompt).steps
-        anchors = StepRule(token_texts(tokenizer), anchor=anchor).anchors(response[:-1])
+        anchors = tiny.anchors(StepRule(token_texts(tokenizer), anchor=anchor), response[:-1])
         assert len(steps) == len(anchors) > 1
         assert tokenizer.decode(response).endswith("".join(steps))
         for layer, states in enumerate(model(tokens, output_hidden_states=True).hidden_states[:-1]):

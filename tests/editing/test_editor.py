@@ -1,6 +1,5 @@
 import pytest
 
-from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Engine, Request, Sampling
 from shear_lmeval.engine.architectures import SUPPORTED
 from tests import reference, tiny
@@ -13,7 +12,7 @@ def spell(tokens):
 
 
 def editor(artifact, think_end="<never>", **constants):
-    return artifact.editor(tiny.TEXTS, think_end, Control(**STRONG | constants))
+    return tiny.editor(artifact, think_end, **STRONG | constants)
 
 
 def assert_matches(job, expected):

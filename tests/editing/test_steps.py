@@ -24,15 +24,15 @@ from tests import reference, tiny
 )
 def test_anchors(pieces, first_tokens, delimiters):
     tokens = list(range(len(pieces)))
-    assert StepRule(pieces).anchors(tokens) == first_tokens
-    assert StepRule(pieces, anchor="delimiter").anchors(tokens) == delimiters
+    assert tiny.anchors(StepRule(pieces), tokens) == first_tokens
+    assert tiny.anchors(StepRule(pieces, anchor="delimiter"), tokens) == delimiters
 
 
 @pytest.mark.parametrize("name", [tiny.SMOL, "openai-community/gpt2"])
 def test_real_tokenizers(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = tokenizer.encode("So it is 4.\n\nThen 5\nor 6.\n\n\n Now 7.</think>\n\nAfter\n\nthat")
-    anchors = StepRule(token_texts(tokenizer)).anchors([*tokens, len(tokenizer) + 5])
+    anchors = tiny.anchors(StepRule(token_texts(tokenizer)), [*tokens, len(tokenizer) + 5])
     assert [tokenizer.decode(tokens[i]) for i in anchors] == ["So", "Then", " Now"]
 
 

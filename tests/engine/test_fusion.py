@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Engine, Request, Sampling, fusion, linears, runner
 from shear_lmeval.engine.architectures import SUPPORTED, decoder_layers, is_static
 from shear_lmeval.engine.graphs import padded
@@ -17,7 +16,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def run(engine):
-    tap = tiny.artifact().editor(tiny.TEXTS, "<never>", Control(beta=20.0, lam=8.0))
+    tap = tiny.editor(tiny.artifact(), beta=20.0, lam=8.0)
     prompts = tiny.prompts(6) + tiny.prompts(2)
     requests = [Request(p, 20 + 9 * i, sampling=Sampling(i % 2), seed=i) for i, p in enumerate(prompts)]
     jobs = engine.complete(requests, tap)

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from shear_lmeval.editing.control import Control
 from shear_lmeval.engine import Engine, Request
 from shear_lmeval.errors import ShearError
 from shear_lmeval.harness.model import ShearLM
@@ -34,7 +33,7 @@ def test_the_proof_stops_an_engine_that_loses_the_tap():
 @pytest.fixture
 def follower():
     """Has one job, whose response is four steps of two tokens."""
-    follower = Follower(tiny.artifact().editor(tiny.TEXTS, "<never>", Control()))
+    follower = Follower(tiny.editor(tiny.artifact()))
     request = Request([3], 9, given=[4, tiny.TEXTS.index("\n\n")] * 4)
     follower.read(Mail([Start(0, request, [], [], [], (), None, None)]))
     return follower
