@@ -88,7 +88,7 @@ def _looks_finished(text: str, within_budget: bool) -> bool:
     if _DANGLING.search(ending):
         return False
     if within_budget or _LONE_RESULT.search(ending):
-        return ending[-1].isalnum() or ending[-1] in ")}"
+        return ending[-1:].isalnum() or ending.endswith((")", "}"))
     return len(text) < _SHORT and "\n\n" not in text and bool(_VALUE_THEN_LABEL.search(ending))
 
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from shear_lmeval.grading import extract_answer, label_steps, last_boxed, math_equal, running_answer
@@ -175,6 +177,17 @@ def test_a_response_known_to_have_finished_is_not_taken_for_a_cut(response):
     assert extract_answer(response) is None
     assert extract_answer(response, cut_off=False) == "9"
     assert extract_answer("<think>" + response, cut_off=False) is None
+
+
+@pytest.mark.parametrize("cut_off", [None, False, True])
+def test_an_empty_or_broken_response_is_never_an_error(cut_off):
+    for response in ("", " \n", "<think>7</think>", "<think>7</think>\n\n"):
+        assert extract_answer(response, cut_off=cut_off) is None
+    pieces = [*" \n.,:=$(){}\\*-1A", "\n\n", r"\boxed{", "</think>", "<think>", "The answer is", "Wait", "or"]
+    rng = random.Random(0)
+    for _ in range(5000):
+        answer = extract_answer("".join(rng.choices(pieces, k=rng.randint(1, 6))), cut_off=cut_off)
+        assert answer is None or answer.strip()
 
 
 def test_own_marker():
