@@ -106,8 +106,7 @@ class StepTap:
                 assert job.request.parent
                 inherited = job.request.parent.notes
                 trail = job.notes = Trail(inherited.states.copy(), inherited.steps.copy())
-            if start != len(trail.states) - 1:
-                trail.rewind(max(start, 0))
+            trail.rewind(max(start, 0))
             known = len(trail.steps)
             trail.extend(self.rule, span.tokens if start >= 0 else span.tokens[-start:])
             for number in range(known, len(trail.steps)):
