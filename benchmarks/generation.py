@@ -146,9 +146,9 @@ class Contender:
 
 
 def first_token(python, chosen, model):
-    limit = {"max_length": 2048}
-    arguments = json.dumps({"pretrained": model, "dtype": "bfloat16"} | limit | chosen["arguments"])
-    command = [python, "-m", "lm_eval", "--model", chosen["model"], "--model_args", arguments]
+    arguments = {"pretrained": model, "dtype": "bfloat16", "max_length": 2048} | chosen["arguments"]
+    command = [python, "-m", "lm_eval", "--batch_size", str(arguments.pop("batch_size", 1))]
+    command += ["--model", chosen["model"], "--model_args", json.dumps(arguments), "--apply_chat_template"]
     command += ["--tasks", "shear_demo", "--limit", "1", "--gen_kwargs", "max_gen_toks=1"]
     start = time.perf_counter()
     done = subprocess.run([*command, "--device", DEVICE], capture_output=True, text=True)

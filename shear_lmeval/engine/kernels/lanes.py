@@ -200,7 +200,7 @@ def multiply_add(_: Any, number: Any, line: Any, sums: Any) -> Any:
         for start in range(0, WIDTH, 16):
             operands = [_pick(builder, x, x, range(start, start + 16)) for x in (args[2], *inputs)]
             registers.append(_call(builder, "x86.avx512bf16.dpbf16ps.512", operands[0].type, *operands))
-        low, high = (_pick(builder, *registers[i : i + 2], range(32)) for i in (0, 2))
+        low, high = (_pick(builder, registers[i], registers[i + 1], range(32)) for i in (0, 2))
         return _pick(builder, low, high, range(WIDTH))
 
     return LANES(number, LANES, LANES), codegen
