@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from shear_lmeval.engine.proof import prove
 from shear_lmeval.engine.store import Pool
 
 NAME, SURVEY = "shear_blocks", "shear_survey"
@@ -71,12 +72,15 @@ def survey(
     add_site: Callable[[Site], None],
     scaling: float,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Stands in for `attend` in a first pass, to give each layer a pool that suits it."""
     device, kv_heads, width = home(value.device), value.shape[1], value.shape[3]
-    pool = Pool.empty(kernels(device).block_size(kv_heads, width), _stored(value.dtype), device)
-    add_site(Site(pool, scaling, sliding_window or NO_WINDOW))
+    dtype, window = _stored(value.dtype), sliding_window or NO_WINDOW
+    if device.type != "cpu":
+        prove(kernels(device), device, dtype, (query.shape[1], kv_heads, width), window, softcap or 0.0)
+    add_site(Site(Pool.empty(kernels(device).block_size(kv_heads, width), dtype, device), scaling, window))
     return torch.zeros_like(query.transpose(1, 2), dtype=value.dtype), None
 
 

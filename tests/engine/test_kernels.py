@@ -12,23 +12,14 @@ import torch
 from shear_lmeval.engine import Engine, Job, Request, Span, attention, device, layers
 from shear_lmeval.engine.kernels import pointwise
 from shear_lmeval.engine.plan import TILES, make_plan, section
+from shear_lmeval.engine.proof import plain_attention, prove
 from shear_lmeval.engine.store import Pool, Store
+from shear_lmeval.errors import ShearError
 from tests import tiny
 
 DEVICE = torch.empty(0, device=tiny.DEVICE).device
 INTERPRETED = "TRITON_INTERPRET" in os.environ
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-
-
-def plain_attention(query, key, value, window, cap):
-    """The last of a sequence's tokens are the queries."""
-    query, key, value = (x.double().transpose(0, 1) for x in (query, key, value))
-    key, value = (x.repeat_interleave(len(query) // len(key), 0) for x in (key, value))
-    scores = query @ key.mT * 0.2
-    scores = cap * torch.tanh(scores / cap) if cap else scores
-    positions = torch.arange(key.shape[1])
-    age = positions[-query.shape[1] :, None] - positions
-    return (scores.masked_fill((age < 0) | (age >= window), -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +63,7 @@ def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, 
         output = kernels.attend(*inputs, pool.address, device.upload(plan, DEVICE), 0.2, window, cap)
         sizes = [len(span.tokens) for span in spans]
         for span, q, ours in zip(spans, query[:-3].split(sizes), output[:-3].cpu().split(sizes), strict=True):
-            expected = plain_attention(q, *seen[span.job].unbind(1), window, cap)
+            expected = plain_attention(q, *seen[span.job].unbind(1), 0.2, window, cap)
             assert (ours - expected).norm() / expected.norm() < TOLERANCE[dtype]
 
     trace = start()
@@ -90,6 +81,17 @@ def test_the_gpu_kernel_in_tritons_interpreter():
     subprocess.run(
         [sys.executable, "-m", "pytest", test], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
     )
+
+
+@pytest.mark.parametrize("fault", [torch.nan, 0])
+def test_the_proof_stops_a_kernel_that_gets_one_token_wrong(fault, monkeypatch):
+    kernels = attention.kernels(DEVICE)
+    case, attend = (kernels, DEVICE, torch.bfloat16, (12, 2, 128), attention.NO_WINDOW, 0.0), kernels.attend
+    prove.__wrapped__(*case)
+    last = torch.tensor([-1], device=DEVICE)
+    monkeypatch.setattr(kernels, "attend", lambda *inputs: attend(*inputs).index_fill(0, last, fault))
+    with pytest.raises(ShearError, match="wrong results"):
+        prove.__wrapped__(*case)
 
 
 def test_forks_read_their_shared_blocks_together():
