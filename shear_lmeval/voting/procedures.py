@@ -167,7 +167,8 @@ def _spend(
         requests = [completion(place) for place in range(started, wanted)]
         places |= {request: place for place, request in enumerate(requests, started)}
         job = yield requests
-        arrived[places.pop(job.request)] = question.record(job)
+        if job.request in places:  # and not a spare fork of the vote before
+            arrived[places.pop(job.request)] = question.record(job)
         while left > 0 and len(records) in arrived:
             records.append(arrived.pop(len(records)))
             left -= records[-1].tokens
