@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from shear_lmeval.engine import Job, Request, Stepper, Tap
+from shear_lmeval.generation.question import Instead
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -33,22 +34,30 @@ def drive(
             job = held[key][request] = engine.submit(request)
             owners[job] = key
 
+    def drop(key: Key) -> None:
+        for left in held[key].values():
+            owners.pop(left, None)
+            engine.release(left)
+        held[key].clear()
+        for request in [request for request, owner in spares.items() if owner == key]:
+            del spares[request]
+
     def resume(key: Key, job: Any) -> Iterator[tuple[Key, Result]]:
         try:
-            for request in procedures[key].send(job):
-                if request.spare:
-                    spares[request] = key
-                else:
-                    spares.pop(request, None)
-                    start(key, request)
+            requests = procedures[key].send(job)
         except StopIteration as end:
-            for left in held.pop(key).values():
-                owners.pop(left, None)
-                engine.release(left)
-            for request in [request for request, owner in spares.items() if owner == key]:
-                del spares[request]
+            drop(key)
             progress.bar.update()
             yield key, end.value
+            return
+        if isinstance(requests, Instead):
+            drop(key)
+        for request in requests:
+            if request.spare:
+                spares[request] = key
+            else:
+                spares.pop(request, None)
+                start(key, request)
 
     progress = Progress(engine, len(procedures), label, quiet)
     with progress.bar, engine.session(tap):

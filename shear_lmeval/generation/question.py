@@ -16,6 +16,10 @@ from shear_lmeval.response import Record
 Procedure = Generator[list[Request], Job, Record]
 
 
+class Instead(list[Request]):
+    """Requests that replace all of a procedure's earlier ones, which are dropped, finished or not."""
+
+
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from shear_lmeval.engine import Job, Request, Sampling
-from shear_lmeval.generation.question import Procedure, Question
+from shear_lmeval.generation.question import Instead, Procedure, Question
 from shear_lmeval.grading import extract_answer, math_equal
 from shear_lmeval.response import Record, Vote
 from shear_lmeval.settings import Settings
@@ -166,9 +166,8 @@ def _spend(
         wanted = len(records) + min(max(1, int(left / length)), IN_FLIGHT)
         requests = [completion(place) for place in range(started, wanted)]
         places |= {request: place for place, request in enumerate(requests, started)}
-        job = yield requests
-        if job.request in places:  # and not a spare fork of the vote before
-            arrived[places.pop(job.request)] = question.record(job)
+        job = yield requests if started else Instead(requests)  # of the vote's trace and spare forks
+        arrived[places.pop(job.request)] = question.record(job)
         while left > 0 and len(records) in arrived:
             records.append(arrived.pop(len(records)))
             left -= records[-1].tokens

@@ -53,6 +53,29 @@ def test_spare_forks_fill_idle_rows_and_change_nothing(shear):
     assert info["tokens"] == info["tokens_computed"] <= idle.get_model_info()["shear"]["tokens_computed"]
 
 
+def test_the_control_drops_its_votes_trace_and_spare_forks(shear, monkeypatch):
+    monkeypatch.setattr("shear_lmeval.voting.procedures.extract_answer", lambda *_, **__: "1")  # all agree
+    serial = shear(method="consistency", max_batch_size=1).generate_until(asks(max_gen_toks=70))
+    lm = shear(method="consistency", max_batch_size=64)
+    submit, release, held, dropped = lm.engine.submit, lm.engine.release, set(), []
+
+    def submitted(request):
+        if not (request.keep or request.parent):
+            assert not [
+                j for j in held if j.request.prompt == request.prompt and (j.request.keep or not j.finish)
+            ]
+            return submit(request)
+        held.add(job := submit(request))
+        return job
+
+    monkeypatch.setattr(lm.engine, "submit", submitted)
+    monkeypatch.setattr(
+        lm.engine, "release", lambda job: (held.discard(job), dropped.append(job), release(job))
+    )
+    assert [r.record for r in lm.generate_until(asks(max_gen_toks=70))] == [r.record for r in serial]
+    assert any(job.request.spare and not job.finish for job in dropped)
+
+
 def test_weighing_by_the_probe_edits_nothing(shear):
     weighed = shear(method="vote", vote_weight="probe").generate_until(asks())
     assert [r.record.vote.first.text for r in weighed] == shear(method="vanilla").generate_until(asks())

@@ -1,16 +1,14 @@
 """The procedures, answered by a script in place of the engine, so that each rule can be seen alone."""
 
-from types import SimpleNamespace
-
 import pytest
 from transformers import AutoTokenizer
 
 from shear_lmeval.editing.steps import Step, Trail
-from shear_lmeval.engine import Job, Request, Sampling
+from shear_lmeval.engine import Job, Sampling
 from shear_lmeval.generation.question import Question
 from shear_lmeval.generation.text import Codec
 from shear_lmeval.settings import Settings
-from shear_lmeval.voting.procedures import _spend, consistency, vote
+from shear_lmeval.voting.procedures import consistency, vote
 from tests import tiny
 
 PROMPT = "Solve.\n<think>\n"
@@ -137,13 +135,3 @@ def test_consistency_spends_the_tokens_of_the_vote(run):
     record, _ = run("2" * 9, method="consistency", vote_stop="decided")
     assert budget <= record.vote.total_tokens < budget + record.tokens
     assert len(record.vote.answers) == record.vote.total_tokens / record.tokens
-
-
-def test_the_control_ignores_a_spare_fork_that_outlives_its_vote():
-    question = SimpleNamespace(record=lambda job: SimpleNamespace(tokens=job.generated))
-    spending = _spend(question, lambda place: Request([place], 9), budget=3, usual=3)
-    [sample] = next(spending)
-    assert spending.send(Job(Request([7], 9, spare=True), [7, 1, 1, 1, 1])) == []
-    with pytest.raises(StopIteration) as end:
-        spending.send(Job(sample, [0, 1, 1, 1]))
-    assert [record.tokens for record in end.value.value] == [3]
