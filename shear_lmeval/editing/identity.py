@@ -1,7 +1,7 @@
 """Tells models apart: by name, by the files they load from, and by their weights."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,12 +45,12 @@ def weight_sample(model: Any) -> WeightSample:
     }
 
 
-def weights_checksum(model: Any) -> tuple[str, bool]:
-    """Of the weights as they are now, and whether it has them all: offloaded ones cannot be read."""
+def tensors_checksum(tensors: Iterable[tuple[str, Any]]) -> tuple[str, bool]:
+    """Of named tensors as they are now, and whether it has them all: offloaded ones cannot be read."""
     import xxhash  # a bare GPU machine need not have it
 
     checksum, whole = xxhash.xxh3_128(), True
-    for name, tensor in [*model.state_dict().items(), *model.named_buffers()]:
+    for name, tensor in tensors:
         if type(tensor) is not torch.Tensor or tensor.is_meta:
             whole = False
             continue

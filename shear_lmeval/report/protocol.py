@@ -37,7 +37,16 @@ PROOFS = {
     "prompts": ("chat template", "system message", "shots", "few-shot examples", "prompt wording"),
     "room": ("context",),
 }
-DIGESTS = ("problem set", "prompts", "system message", "few-shot examples", "prompt wording", "filters")
+CONTENTS = ("checksum of the weights", "checkpoint files")  # these tell apart two models of one name
+DIGESTS = (
+    *CONTENTS,
+    "problem set",
+    "prompts",
+    "system message",
+    "few-shot examples",
+    "prompt wording",
+    "filters",
+)
 
 
 def listed(values: Json) -> str:
@@ -87,8 +96,8 @@ def _vote_draws(settings: Json) -> bool:
 def conditions(results: Json, task: str, problems: int, samples: Samples | None) -> Json:
     """None stands for what the files do not say."""
     config, settings = results["config"], results["configs"][task]
-    arguments = provenance.model_arguments(results)
-    others = arguments.keys() - IMMATERIAL - config.get("shear", {}).get("settings", {}).keys()
+    arguments, ours = provenance.model_arguments(results), config.get("shear", {})
+    others = arguments.keys() - IMMATERIAL - ours.get("settings", {}).keys()
     dtype = str(config.get("model_dtype") or arguments.get("dtype") or "auto").removeprefix("torch.")
     data = {name: settings.get(name) for name in ("dataset_path", "dataset_name", "test_split")}
     data |= provenance.public(settings.get("dataset_kwargs") or {}) | provenance.metadata(results, task)
@@ -104,6 +113,8 @@ def conditions(results: Json, task: str, problems: int, samples: Samples | None)
         ),
         "revision": str(arguments.get("revision", "main")),
         "weights": config.get("model_sha") or None,
+        "checksum of the weights": ours.get("weights_checksum"),
+        "checkpoint files": ours.get("checkpoint"),
         "precision": None if dtype == "auto" else dtype,
         "model arguments": listed({name: arguments[name] for name in others}) or "none",
         "task version": str(results.get("versions", {}).get(task)),
@@ -164,6 +175,7 @@ def differing(ours: Json, theirs: Json) -> list[str]:
         if proof in known and proof not in names:
             names = [name for name in names if name not in hints]
     causes = {
+        **dict.fromkeys(CONTENTS, (*PROOFS["weights"], "weights", "precision", "model arguments")),
         "weights": PROOFS["weights"],
         "problem set": ("problems", "data"),
         "prompts": ("problems", "problem set", *PROOFS["prompts"]),

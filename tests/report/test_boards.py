@@ -11,10 +11,12 @@ from statistics import stdev
 import pytest
 from lm_eval._cli.harness import HarnessCLI
 from scipy import stats
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from shear_lmeval.cli import app
 from shear_lmeval.errors import ShearError
+from tests import tiny
 from tests.report.conftest import PROBLEMS, Scripted
 from tests.tasks.scripted import box
 
@@ -41,6 +43,25 @@ def test_rows_are_ranked_paired_and_corrected(scripted, report):
     assert numbers(mixed, "fixed", "broken", "p_holm") == [2, 1, 1]
     assert (vanilla["method"], vanilla["p"], good["test"]) == ("vanilla (hf)", "", "mcnemar")
     assert "+75.0*" in text and "report's 2 comparisons" in text
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_two_checkpoints_saved_at_one_path_are_two_models(evaluate, report, tmp_path, offloaded):
+    tokenizer, path = AutoTokenizer.from_pretrained(tiny.SMOL), str(tmp_path / "latest")
+    tokenizer.save_pretrained(path)
+    arguments = {"pretrained": path}
+    if offloaded:
+        places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+        arguments |= {"device_map": places | {"model.layers": "disk"}, "offload_folder": str(tmp_path)}
+        arguments |= {"parallelize": True, "max_cpu_memory": "1GiB"}
+    for seed, methods in [(1, ["vanilla", "cod"]), (2, ["vote"])]:
+        tiny.talker(tokenizer, tiny.WORDS, seed=seed).save_pretrained(path)
+        for method in methods:
+            given = arguments | {"method": method}
+            evaluate(tmp_path / "runs", "shear", arguments=given, limit=2, gen_kwargs={"max_gen_toks": 4})
+    text, rows = report()
+    assert sorted(map(sorted, tables(rows))) == [["cod", "vanilla"], ["vote"]]
+    assert ("other checkpoint files" if offloaded else "other checksum of the weights") in text
 
 
 def test_our_methods_and_hf_share_a_table_under_distinct_names(model_runs, report):
