@@ -25,8 +25,8 @@ class Profile:
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(rows=128, cheap_rows=32, tokens=512, splits=256, pass_cost=24, read_cost=25)
-    return Profile(rows=1024, cheap_rows=256, tokens=2048, splits=1024, pass_cost=256, read_cost=200)
+        return Profile(rows=128, cheap_rows=32, tokens=512, splits=512, pass_cost=24, read_cost=25)
+    return Profile(rows=1024, cheap_rows=256, tokens=2048, splits=2048, pass_cost=256, read_cost=200)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -31,7 +31,8 @@ def make_plan(spans: list[Span], copies: dict[int, int], tile_tokens: int, split
     blocks, ends = np.concatenate(tables), np.cumsum(lengths)
     tokens = np.arange(ends[-1])
     positions = tokens + np.repeat(np.array([span.start for span in spans]) + lengths - ends, lengths)
-    table = np.repeat(np.cumsum(sizes) - sizes, lengths)
+    begins = np.cumsum(sizes) - sizes
+    table = np.repeat(begins, lengths)
     newest = positions // BLOCK
 
     cells = blocks[table + newest] * BLOCK + positions % BLOCK
@@ -40,12 +41,22 @@ def make_plan(spans: list[Span], copies: dict[int, int], tile_tokens: int, split
         fresh = dict(zip(cells.tolist(), writes[:, 0].tolist(), strict=True))
         writes = np.concatenate([writes, [(fresh.get(old, old), new) for new, old in copies.items()]])
 
-    chunk = max(SHORTEST_CHUNK, -(-int(newest.sum()) // splits))
-    starts = np.concatenate([[0], np.cumsum(counts := newest // chunk + 1)])
+    # Half the splits share out the work. The rest, if they suffice, cut wherever sequences part.
+    length = max(SHORTEST_CHUNK, -(-2 * int(newest.sum()) // splits))
+    even = (np.arange(len(blocks)) - np.repeat(begins, sizes)) % length == 0
+    parting = np.diff(np.bincount(blocks)[blocks], prepend=0) != 0
+    for cut in (even | parting, even):
+        bounds = np.append(np.flatnonzero(cut), len(blocks))
+        oldest = np.searchsorted(bounds, table)
+        counts = np.searchsorted(bounds, table + newest, "right") - oldest
+        if counts.sum() <= len(tokens) + splits:
+            break
+    starts = np.concatenate([[0], np.cumsum(counts)])
     reader = np.repeat(tokens, counts)
     pairs = np.arange(len(reader))
-    first = (pairs - starts[reader]) * chunk
-    last = np.minimum(first + chunk - 1, newest[reader])
+    chunk = oldest[reader] + pairs - starts[reader]
+    first = bounds[chunk] - table[reader]
+    last = np.minimum(bounds[chunk + 1] - 1 - table[reader], newest[reader])
 
     # Sequences share only prefixes, so two pairs that end in the same block read the same blocks.
     end = blocks[table[reader] + last]

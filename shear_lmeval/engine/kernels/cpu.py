@@ -1,7 +1,8 @@
 """Attention on a CPU, compiled by Numba and run on torch's threads. All sums are in float32.
 
 A pool is [blocks, KV heads, keys and values]: keys as [width, BLOCK], then values as [BLOCK, padded width].
-So in both products, a line of the matrix fills the lanes.
+So in both products, a line of the matrix fills the lanes. If the CPU multiplies pairs of bfloat16s, each two
+lines are folded into one, and the softmax's shares are rounded to bfloat16, as in the model's own attention.
 """
 
 import ctypes
@@ -25,6 +26,7 @@ from shear_lmeval.engine.kernels.lanes import (
     pointer,
     scratch,
     store,
+    view,
 )
 from shear_lmeval.engine.kernels.products import add_product, jit, parallel_for, thread_body
 from shear_lmeval.engine.plan import PARTS, POSITIONS, READERS, STARTS, TABLES, TILES, WRITES
@@ -32,6 +34,7 @@ from shear_lmeval.engine.store import BLOCK
 
 TILE_ROWS = 96  # (token, query head) pairs that go through a block together
 WRITE, READ, MERGE = range(3)
+SLACK = 8  # bits by which a score may pass the running peak, since moving that costs a mispredicted branch
 
 
 def block_size(kv_heads: int, width: int) -> int:
@@ -54,7 +57,7 @@ def attend(
     parts = torch.empty(offsets[PARTS + 1] - offsets[PARTS], heads, padded + 16, dtype=torch.float32)
     addresses = [tensor.data_ptr() for tensor in (*inputs, plan, parts, output)]
     sizes = tokens, heads, key.shape[1], width, padded, window, *(x.stride(0) for x in inputs)
-    kernel, threads = _kernel(key.dtype).address, torch.get_num_threads()
+    kernel, threads = _kernel(key.dtype, width % 2 == 0).address, torch.get_num_threads()
     for phase in (WRITE, READ, MERGE):
         arguments = struct.pack("2q2d16q", phase, 0, scale, cap, int(pool), *addresses, *sizes)
         parallel_for(0, threads, 1, kernel, ctypes.create_string_buffer(arguments))
@@ -66,8 +69,11 @@ def _padded(width: int) -> int:
 
 
 @cache
-def _kernel(dtype: torch.dtype) -> Any:
+def _kernel(dtype: torch.dtype, even: bool) -> Any:
     element = lanes.ELEMENTS[dtype]
+    fold = 2 if dtype == torch.bfloat16 and even and lanes.HAS_PAIRS else 1
+    # A product's left side as it is written, and its two sides as they are read.
+    share, left, right = (element, np.uint32, np.uint32) if fold == 2 else (np.float32, np.float32, element)
 
     @thread_body
     def kernel(_: int, __: int, address: int) -> None:
@@ -77,9 +83,11 @@ def _kernel(dtype: torch.dtype) -> Any:
         plan, parts, output = pointer(a[8], np.int32), pointer(a[9], np.float32), pointer(a[10], element)
         tokens, shape, window = a[11], (a[12], a[13], a[14], a[15]), a[16]
         if phase == WRITE:
-            _write(counter, plan, shape, pool, key, a[18], value, a[19])
+            _write(counter, plan, shape, pool, key, a[18], value, a[19], fold)
         elif phase == READ:
-            _read(counter, plan, shape, pool, query, a[17], parts, scale, window, cap)
+            _read(
+                counter, plan, shape, pool, query, a[17], parts, scale, window, cap, fold, share, left, right
+            )
         else:
             _merge(counter, plan, shape, parts, output, tokens)
 
@@ -88,7 +96,15 @@ def _kernel(dtype: torch.dtype) -> Any:
 
 @jit
 def _write(
-    counter: Any, plan: Any, shape: Any, pool: Any, key: Any, key_step: int, value: Any, value_step: int
+    counter: Any,
+    plan: Any,
+    shape: Any,
+    pool: Any,
+    key: Any,
+    key_step: int,
+    value: Any,
+    value_step: int,
+    fold: int,
 ) -> None:
     _, kv_heads, width, padded = shape
     size, writes, count = BLOCK * (width + padded), at(plan, plan[WRITES]), plan[WRITES + 1] - plan[WRITES]
@@ -99,18 +115,27 @@ def _write(
         for i in range(first, min(first + 16, count), 2):
             source, (block, offset) = writes[i], divmod(writes[i + 1], BLOCK)
             for head in range(kv_heads):
+                keys, values = _cell(at(pool, (block * kv_heads + head) * size), offset, shape, fold)
                 if source < 0:
-                    keys, step = at(key, ~source * key_step + head * width), 1
-                    values = at(value, ~source * value_step + head * width)
+                    old_keys, key_gap = at(key, ~source * key_step + head * width), fold
+                    old_values, value_gap = at(value, ~source * value_step + head * width), 1
                 else:
-                    start = (source // BLOCK * kv_heads + head) * size
-                    keys, step = at(pool, start + source % BLOCK), BLOCK
-                    values = at(pool, start + width * BLOCK + source % BLOCK * padded)
-                target = at(pool, (block * kv_heads + head) * size)
+                    old = at(pool, (source // BLOCK * kv_heads + head) * size)
+                    old_keys, old_values = _cell(old, source % BLOCK, shape, fold)
+                    key_gap, value_gap = BLOCK * fold, fold
+                for line in range(width // fold):
+                    for half in range(fold):
+                        keys[line * BLOCK * fold + half] = old_keys[line * key_gap + half]
                 for d in range(width):
-                    target[d * BLOCK + offset] = keys[d * step]
-                for d in range(width):
-                    target[width * BLOCK + offset * padded + d] = values[d]
+                    values[d * fold] = old_values[d * value_gap]
+
+
+@jit
+def _cell(block: Any, offset: int, shape: Any, fold: int) -> Any:
+    """Where a token's key and value begin."""
+    _, _, width, padded = shape
+    line, half = divmod(offset, fold)
+    return at(block, offset * fold), at(block, width * BLOCK + line * fold * padded + half)
 
 
 @jit
@@ -125,18 +150,27 @@ def _read(
     scale: float,
     window: int,
     cap: float,
+    fold: int,
+    share: Any,
+    left: Any,
+    right: Any,
 ) -> None:
     """Each tile and KV head in turn, with a running softmax. Scores are in bits."""
     heads, kv_heads, width, padded = shape
     group, size = heads // kv_heads, BLOCK * (width + padded)
     most = max(TILE_ROWS, group)
-    queries, sums, peaks = scratch(most * padded), scratch(most * padded), scratch(most)
+    queries, shares = view(scratch(most * padded), share), view(scratch(most * BLOCK), share)
+    sums, peaks = scratch(most * padded), scratch(most)
     scores, totals, positions = scratch(most * BLOCK), scratch(most * BLOCK), np.empty(most, np.int64)
     factor = np.float32(scale * (2 * LOG2_E / cap if cap else LOG2_E))
 
-    tasks, upcoming = (plan[TILES + 1] - plan[TILES]) // 5 * kv_heads, lanes.take_number(counter)
+    tiles = (plan[TILES + 1] - plan[TILES]) // 5
+    # The CPU reads on past one head's block into the next head's, so a thread keeps to a tile if it can.
+    tasks, run = tiles * kv_heads, kv_heads if tiles >= 16 else 1
+    upcoming = lanes.take_number(counter) * run
     while upcoming < tasks:
-        task, upcoming = upcoming, lanes.take_number(counter)  # one ahead, to fetch its first keys in time
+        task = upcoming  # the next is taken now, to fetch its first keys in time
+        upcoming = task + 1 if (task + 1) % run else lanes.take_number(counter) * run
         number, head = divmod(min(upcoming, tasks - 1), kv_heads)
         tile = at(plan, plan[TILES] + number * 5)
         next_keys = at(pool, (plan[plan[TABLES] + tile[2] + tile[3]] * kv_heads + head) * size)
@@ -155,7 +189,7 @@ def _read(
                 for d in range(0, padded, BLOCK):
                     store(sums, row * padded + d, full(0))
                 for d in range(width):
-                    queries[row * padded + d] = lanes.read(source, g * width + d) * factor
+                    lanes.write(queries, row * padded + d, lanes.read(source, g * width + d))
 
         for block in range(max(tile[3], oldest // BLOCK), tile[4] + 1):
             keys = at(pool, (table[block] * kv_heads + head) * size)
@@ -165,33 +199,30 @@ def _read(
             )
             for row in range(rows):
                 store(scores, row * BLOCK, full(0))
-            add_product(scores, BLOCK, queries, padded, rows, keys, BLOCK, width, values)
+            lines, ahead = view(keys, right), view(values, right)
+            add_product(
+                scores, BLOCK, view(queries, left), padded // fold, rows, lines, BLOCK, width // fold, ahead
+            )
             for row in range(rows):
-                line, last = load(scores, row * BLOCK), positions[row] - block * BLOCK
+                line, last = load(scores, row * BLOCK) * factor, positions[row] - block * BLOCK
                 if cap:  # cap * tanh(score / cap)
                     line = (1 - 2 / (exp2(line) + 1)) * (cap * LOG2_E)
-                line = between(line, last - window + 1, last)
+                if not BLOCK - 1 <= last < window:
+                    line = between(line, last - window + 1, last)
                 top = lanes.peak(line)
-                if top > peaks[row]:
+                if top > peaks[row] + SLACK:
                     shrink, peaks[row] = exp2(peaks[row] - top), top
                     store(totals, row * BLOCK, load(totals, row * BLOCK) * shrink)
                     for d in range(row * padded, (row + 1) * padded, BLOCK):
                         store(sums, d, load(sums, d) * shrink)
                 line = exp2(line - peaks[row])
-                store(scores, row * BLOCK, line)
+                store(shares, row * BLOCK, line)
                 store(totals, row * BLOCK, load(totals, row * BLOCK) + line)
-            live = min(BLOCK, newest + 1 - block * BLOCK)
+            live = -(-min(BLOCK, newest + 1 - block * BLOCK) // fold)
             for d in range(0, padded, BLOCK):
+                lines, ahead = at(view(values, right), d), view(at(following, d * BLOCK), right)
                 add_product(
-                    at(sums, d),
-                    padded,
-                    scores,
-                    BLOCK,
-                    rows,
-                    at(values, d),
-                    padded,
-                    live,
-                    at(following, d * BLOCK),
+                    at(sums, d), padded, view(shares, left), BLOCK // fold, rows, lines, padded, live, ahead
                 )
 
         for row in range(rows):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import registry
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -19,6 +20,8 @@ WIDTH = 64
 # Numba has no 16-bit floats, so these integer types stand for them, and for a pair of bfloat16s.
 BFLOAT16, FLOAT16, PAIR = types.uint16, types.int16, types.uint32
 ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+FEATURES = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+HAS_PAIRS = "+avx512bf16" in FEATURES
 LOG2_E = math.log2(math.e)
 
 _INT = ir.IntType(32)
@@ -134,6 +137,16 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 @intrinsic
 def at(_: Any, base: Any, offset: Any) -> Any:
     return base(base, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def view(_: Any, base: Any, dtype: Any) -> Any:
+    kind = types.CPointer(dtype.dtype)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(kind))
+
+    return kind(base, dtype), codegen
 
 
 @intrinsic

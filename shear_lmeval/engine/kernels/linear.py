@@ -10,11 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.core import registry
 from torch import Tensor
 
 from shear_lmeval.engine.device import zeros
-from shear_lmeval.engine.kernels.lanes import WIDTH, at, full, load, pointer, scratch, store
+from shear_lmeval.engine.kernels.lanes import (
+    FEATURES,
+    HAS_PAIRS,
+    WIDTH,
+    at,
+    full,
+    load,
+    pointer,
+    scratch,
+    store,
+)
 from shear_lmeval.engine.kernels.products import add_product, parallel_for, thread_body
 
 ROWS = 192  # that go through a panel together
@@ -22,9 +31,8 @@ ROWS = 192  # that go through a panel together
 
 def suits(weight: Tensor) -> bool:
     """With AMX, oneDNN is far faster."""
-    features = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     fits = weight.dtype == torch.bfloat16 and len(weight) % WIDTH == 0 and weight.shape[1] % 2 == 0
-    return fits and "+avx512bf16" in features and "+amx-bf16" not in features
+    return fits and HAS_PAIRS and "+amx-bf16" not in FEATURES
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -40,12 +48,10 @@ def multiply(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     x = x.contiguous()
     out = x.new_empty(*x.shape[:-1], panels * WIDTH)
     addresses = packed.data_ptr(), 0 if bias is None else bias.data_ptr(), x.data_ptr(), out.data_ptr()
+    rows = x.numel() // (2 * depth)
+    # Threads share out each panel's rows too, as they may not divide the panels evenly.
     parallel_for(
-        0,
-        panels,
-        1,
-        _kernel().address,
-        struct.pack("7q", *addresses, x.numel() // (2 * depth), depth, panels),
+        0, panels * rows, rows, _kernel().address, struct.pack("7q", *addresses, rows, depth, panels)
     )
     return out
 
@@ -59,13 +65,13 @@ def _kernel() -> Any:
         out, count, depth, outputs = pointer(a[3], np.uint16), a[4], a[5], a[6] * WIDTH
         sums, batches = scratch(ROWS * WIDTH), -(-count // ROWS)
         for batch in range(batches):
-            first = count * batch // batches
-            rows = count * (batch + 1) // batches - first
-            most = 64 if rows < 48 else 128  # lines in a piece, which stays in the nearest cache
-            for panel in range(begin, end):
+            for panel in range(begin // count, -(-end // count)):
+                first = max(count * batch // batches, begin - panel * count)
+                rows = min(count * (batch + 1) // batches, end - panel * count) - first
+                most = 64 if rows < 48 else 128  # lines in a piece, which stays in the nearest cache
                 for row in range(rows):
                     store(sums, row * WIDTH, load(bias, panel * WIDTH) if a[1] else full(0))
-                for start in range(0, depth, most):
+                for start in range(0, depth if rows > 0 else 0, most):
                     piece, lines = at(weights, (panel * depth + start) * WIDTH), min(most, depth - start)
                     left, ahead = at(x, first * depth + start), at(piece, most * WIDTH)
                     add_product(sums, WIDTH, left, depth, rows, piece, WIDTH, lines, ahead)
