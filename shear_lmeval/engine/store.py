@@ -10,6 +10,7 @@ from torch import Tensor
 from shear_lmeval.engine.device import zeros
 
 BLOCK = 64  # tokens
+FIRST_SIZE = 512  # blocks. Growing copies the pools, and on a CPU an unused block takes no memory
 
 
 def blocks_for(tokens: int) -> int:
@@ -41,7 +42,7 @@ class Store:
         if count <= 0:
             return blocks
         if count > len(self._free):
-            size = max(self.used + count, min(self.capacity, self.size * 4 + 8))
+            size = max(self.used + count, min(self.capacity, self.size * 4 + FIRST_SIZE))
             self._free += range(self.size, size)  # still a heap
             self._holders = np.pad(self._holders, (0, size - self.size))
         new = [heapq.heappop(self._free) for _ in range(count)]

@@ -11,7 +11,7 @@ import torch
 
 from shear_lmeval.engine import Engine, Job, Request, Span, attention, device, layers
 from shear_lmeval.engine.kernels import pointwise
-from shear_lmeval.engine.plan import TILES, make_plan, section
+from shear_lmeval.engine.plan import READERS, TILES, make_plan, section
 from shear_lmeval.engine.proof import plain_attention, prove
 from shear_lmeval.engine.store import Pool, Store
 from shear_lmeval.errors import ShearError
@@ -29,13 +29,14 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
         (torch.float32, 7, 1, 96, 300, 5.0),
         (torch.bfloat16, 12, 2, 128, attention.NO_WINDOW, 0.0),
         (torch.bfloat16, 4, 2, 256, 70, 50.0),
+        (torch.bfloat16, 6, 3, 33, 300, 0.0),  # never in pairs, like a CPU without them
         (torch.float16, 15, 5, 64, attention.NO_WINDOW, 0.0),
         pytest.param(torch.float32, 2, 1, 24, 300, 5.0, id="small"),
     ],
 )
 def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, window, cap):
     torch.manual_seed(0)
-    rng, store = random.Random(0), Store(999)
+    rng, store = random.Random(0), Store(200)
     kernels = import_module("shear_lmeval.engine.kernels.cuda") if INTERPRETED else attention.kernels(DEVICE)
     pool, seen = Pool.empty(kernels.block_size(kv_heads, width), dtype, DEVICE), {}
 
@@ -94,14 +95,25 @@ def test_the_proof_stops_a_kernel_that_gets_one_token_wrong(fault, monkeypatch):
         prove.__wrapped__(*case)
 
 
-def test_forks_read_their_shared_blocks_together():
-    store, jobs = Store(999), [Job(Request([]), []) for _ in range(8)]
-    trace = store.extend(jobs[0].blocks, 16 * 64)
-    for job in jobs:
-        job.blocks = store.extend(store.share(trace, 16 * 64), 16 * 64 + 1)
-    plan = make_plan([Span(job, 16 * 64, [0]) for job in jobs], {}, tile_tokens=8, splits=256)
-    *_, first, last = section(plan, TILES).reshape(-1, 5).T
-    assert (last - first + 1).sum() == 16 + 8
+def forks_plan(cuts, splits):
+    """One token of each fork, which has so many blocks of one trace and then two of its own."""
+    store, jobs = Store(999), [Job(Request([]), []) for _ in cuts]
+    trace = store.extend(jobs[0].blocks, max(cuts) * 64)
+    for job, cut in zip(jobs, cuts, strict=True):
+        job.blocks = store.extend(store.share(trace, cut * 64), cut * 64 + 65)
+    return make_plan([Span(job, len(job.blocks) * 64 - 64, [0]) for job in jobs], {}, 64, splits)
+
+
+@pytest.mark.parametrize("cuts", [[16] * 8, [1, 1, 2, 3, 5, 6, 11, 15]])
+def test_forks_read_their_shared_blocks_together(cuts):
+    *_, first, last = section(forks_plan(cuts, splits=256), TILES).reshape(-1, 5).T
+    assert (last - first + 1).sum() == max(cuts) + 2 * len(cuts)
+
+
+@pytest.mark.parametrize("splits", [1, 7, 64, 500, 2000])
+def test_a_plan_keeps_to_its_splits(splits):
+    """The GPU's buffers have room for no more."""
+    assert 60 <= len(section(forks_plan(range(1, 61), splits), READERS)) <= 60 + splits
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 50, 401])
