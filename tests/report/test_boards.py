@@ -260,8 +260,9 @@ def test_the_harness_reads_a_command_back(scripted, report, monkeypatch):
     assert asked.apply_chat_template and asked.metadata.keys() == {"data", "repeats"}
 
 
-def test_results_of_version_0_1_0_open(report):
-    _, rows = report(Path(__file__).with_name("0.1.0"))
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_results_of_earlier_versions_open(report, version):
+    _, rows = report(Path(__file__).with_name(version))
     assert {(row["method"], row["test"]) for row in rows} == {("vanilla", ""), ("shear+vote", "mcnemar")}
 
 
