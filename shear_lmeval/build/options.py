@@ -36,7 +36,7 @@ class BuildOptions(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 
     @property
     def command(self) -> str:
-        given = self.model_dump(exclude_defaults=True)
+        given = self.model_dump(exclude_defaults=True, exclude=set() if self.engine_args else {"engine_args"})
         flags = (
             word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))
         )

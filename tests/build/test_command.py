@@ -48,6 +48,7 @@ def test_builds_reports_and_refits_without_the_model(build, talker_folder, monke
     first = Artifact.load(find(talker_folder))
     assert first.info.figures["problems"] == 40
     assert "my <b>problems.csv' --max-tokens 60" in first.info.build["command"]
+    assert "--engine" not in first.info.build["command"]
 
     page = (find(talker_folder) / PAGE).read_text(encoding="utf-8")
     assert {"token", "token_features", "mlp"} <= first.info.figures["auc_by_signal"].keys()
