@@ -64,11 +64,11 @@ def _kernel() -> Any:
         weights, bias, x = pointer(a[0], np.uint32), pointer(a[1], np.uint16), pointer(a[2], np.uint32)
         out, count, depth, outputs = pointer(a[3], np.uint16), a[4], a[5], a[6] * WIDTH
         sums, batches = scratch(ROWS * WIDTH), -(-count // ROWS)
+        most = 64 if count < 48 else 128  # lines in a piece, which stays in the nearest cache
         for batch in range(batches):
             for panel in range(begin // count, -(-end // count)):
                 first = max(count * batch // batches, begin - panel * count)
                 rows = min(count * (batch + 1) // batches, end - panel * count) - first
-                most = 64 if rows < 48 else 128  # lines in a piece, which stays in the nearest cache
                 for row in range(rows):
                     store(sums, row * WIDTH, load(bias, panel * WIDTH) if a[1] else full(0))
                 for start in range(0, depth if rows > 0 else 0, most):
