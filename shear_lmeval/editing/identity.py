@@ -13,6 +13,7 @@ from shear_lmeval.engine.architectures import decoder_layers
 
 WeightSample = dict[str, list[float]]
 CHECKPOINT_FILES = (".safetensors", ".bin", ".gguf", ".json")
+WEIGHT_FILES = ("*.safetensors", "*_model*.bin", "*.gguf")
 
 
 def canonical_name(model: str) -> str:
@@ -30,6 +31,18 @@ def checkpoint_version(model: str, revision: str | None = None, subfolder: str |
     files = sorted(path for path in Path(model, subfolder or "").iterdir() if path.suffix in CHECKPOINT_FILES)
     listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+def files_checksum(folders: Iterable[Path]) -> str | None:
+    """Of the weights saved in these folders, wherever and whenever they were copied."""
+    import xxhash  # a bare GPU machine need not have it
+
+    checksum: Any = xxhash.xxh3_128()
+    paths = [path for folder in folders for kind in WEIGHT_FILES for path in sorted(folder.glob(kind))]
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: checksum)
+    return checksum.hexdigest() if paths else None
 
 
 def weight_sample(model: Any) -> WeightSample:

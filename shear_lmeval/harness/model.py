@@ -7,6 +7,7 @@ from collections.abc import Generator
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -16,7 +17,12 @@ from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
-from shear_lmeval.editing.identity import checkpoint_version, runs_other_code, tensors_checksum
+from shear_lmeval.editing.identity import (
+    checkpoint_version,
+    files_checksum,
+    runs_other_code,
+    tensors_checksum,
+)
 from shear_lmeval.engine import Engine, Job, Request, Stepper
 from shear_lmeval.engine.architectures import check_architecture
 from shear_lmeval.errors import ShearError, explain, validated
@@ -63,8 +69,10 @@ class ShearLM(HFLM):
         if accelerator := getattr(self, "accelerator", None):  # `hf` counts only one machine's GPUs
             self._rank, self._world_size = accelerator.process_index, accelerator.num_processes
         check_architecture(self.model.config, self.max_length)
-        # Taken now, as training may go on writing to the folder.
-        self._checkpoint = self._version(pretrained) if isinstance(pretrained, str) else None
+        # Taken now, as training may go on writing there. Only the first process writes results.
+        names = (pretrained, self.peft, self.delta) if self.rank == 0 else ()
+        folders = [Path(name, theirs.get("subfolder") or "") for name in names if isinstance(name, str)]
+        self._files_checksum = files_checksum(folders)
         self._loaded_classes = set(map(type, self.model.modules())) if isinstance(pretrained, str) else set()
         self._cache_file: Table | None = None
         self._totals: Counter[str] = Counter()
@@ -197,7 +205,7 @@ class ShearLM(HFLM):
     def get_model_info(self) -> dict[str, Any]:
         ours = {"version": version("shear-lmeval"), "pretrained": self._name, "seed": torch.initial_seed()}
         checksum, whole = tensors_checksum(self.model.state_dict().items())
-        ours |= {"weights_checksum": checksum} if whole else {"checkpoint": self._checkpoint}
+        ours |= {"weights_checksum": checksum if whole else None, "files_checksum": self._files_checksum}
         totals = logs.summary(self._totals, voted=self.settings.vote == "vote")
         return super().get_model_info() | {"shear": ours | self.method.describe() | totals}
 
@@ -273,12 +281,10 @@ class ShearLM(HFLM):
         checksum, whole = tensors_checksum([*self.model.state_dict().items(), *self.model.named_buffers()])
         # An adapter's scale is in its files, not in its weights.
         names = filter(None, [self.peft] if whole else [self._name, self.peft, self.delta])
-        files = [(name, self._version(name)) for name in names]
+        subfolder = self._hf_arguments.get("subfolder")
+        files = [(name, checkpoint_version(name, self.revision, subfolder)) for name in names]
         config = self.model.config.to_dict() | {"_name_or_path": None}
         return [checksum, files, config, self.mixed_precision_dtype]
-
-    def _version(self, name: str) -> str:
-        return checkpoint_version(name, self.revision, self._hf_arguments.get("subfolder"))
 
     def _add_totals(self, totals: Counter[str]) -> Counter[str]:
         """Every process calls this equally often, as the harness asks them all for the same request types."""

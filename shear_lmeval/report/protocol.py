@@ -33,20 +33,15 @@ WORDING = (
 # Where two runs agree on one of these, the conditions that would only hint at it do not matter.
 PROOFS = {
     "weights": ("model", "revision"),
+    "loaded weights": ("weight files",),
     "problem set": ("data",),
     "prompts": ("chat template", "system message", "shots", "few-shot examples", "prompt wording"),
     "room": ("context",),
 }
-CONTENTS = ("checksum of the weights", "checkpoint files")  # these tell apart two models of one name
-DIGESTS = (
-    *CONTENTS,
-    "problem set",
-    "prompts",
-    "system message",
-    "few-shot examples",
-    "prompt wording",
-    "filters",
-)
+DIGESTS = {
+    *("loaded weights", "weight files", "problem set", "prompts", "system message", "few-shot examples"),
+    *("prompt wording", "filters"),
+}
 
 
 def listed(values: Json) -> str:
@@ -113,8 +108,8 @@ def conditions(results: Json, task: str, problems: int, samples: Samples | None)
         ),
         "revision": str(arguments.get("revision", "main")),
         "weights": config.get("model_sha") or None,
-        "checksum of the weights": ours.get("weights_checksum"),
-        "checkpoint files": ours.get("checkpoint"),
+        "loaded weights": ours.get("weights_checksum"),
+        "weight files": ours.get("files_checksum"),
         "precision": None if dtype == "auto" else dtype,
         "model arguments": listed({name: arguments[name] for name in others}) or "none",
         "task version": str(results.get("versions", {}).get(task)),
@@ -175,7 +170,8 @@ def differing(ours: Json, theirs: Json) -> list[str]:
         if proof in known and proof not in names:
             names = [name for name in names if name not in hints]
     causes = {
-        **dict.fromkeys(CONTENTS, (*PROOFS["weights"], "weights", "precision", "model arguments")),
+        "loaded weights": ("model", "revision", "weights", "weight files", "precision", "model arguments"),
+        "weight files": ("model", "model arguments"),
         "weights": PROOFS["weights"],
         "problem set": ("problems", "data"),
         "prompts": ("problems", "problem set", *PROOFS["prompts"]),

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from shear_lmeval.cli import app
 from shear_lmeval.errors import ShearError
+from shear_lmeval.harness.model import ShearLM
 from tests import tiny
 from tests.report.conftest import PROBLEMS, Scripted
 from tests.tasks.scripted import box
@@ -45,23 +46,27 @@ def test_rows_are_ranked_paired_and_corrected(scripted, report):
     assert "+75.0*" in text and "report's 2 comparisons" in text
 
 
-@pytest.mark.parametrize("offloaded", [False, True])
-def test_two_checkpoints_saved_at_one_path_are_two_models(evaluate, report, tmp_path, offloaded):
+def test_two_checkpoints_saved_at_one_path_are_two_models(evaluate, report, tmp_path):
     tokenizer, path = AutoTokenizer.from_pretrained(tiny.SMOL), str(tmp_path / "latest")
     tokenizer.save_pretrained(path)
-    arguments = {"pretrained": path}
-    if offloaded:
-        places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-        arguments |= {"device_map": places | {"model.layers": "disk"}, "offload_folder": str(tmp_path)}
-        arguments |= {"parallelize": True, "max_cpu_memory": "1GiB"}
-    for seed, methods in [(1, ["vanilla", "cod"]), (2, ["vote"])]:
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    offloaded = {"device_map": places | {"model.layers": "disk"}, "offload_folder": str(tmp_path)}
+    offloaded |= {"parallelize": True, "max_cpu_memory": "1GiB"}
+    options = {"limit": 2, "gen_kwargs": {"max_gen_toks": 4}}
+    for seed, method, extra in [(1, "vanilla", {}), (1, "cod", offloaded), (2, "vote", offloaded)]:
         tiny.talker(tokenizer, tiny.WORDS, seed=seed).save_pretrained(path)
-        for method in methods:
-            given = arguments | {"method": method}
-            evaluate(tmp_path / "runs", "shear", arguments=given, limit=2, gen_kwargs={"max_gen_toks": 4})
+        evaluate(
+            tmp_path / "runs", "shear", arguments={"pretrained": path, "method": method} | extra, **options
+        )
     text, rows = report()
     assert sorted(map(sorted, tables(rows))) == [["cod", "vanilla"], ["vote"]]
-    assert ("other checkpoint files" if offloaded else "other checksum of the weights") in text
+    assert "other weight files" in text
+
+    lm = ShearLM(path, method="vanilla")
+    evaluate(tmp_path / "trained", lm, **options)
+    lm.model.lm_head.weight.data += 1
+    evaluate(tmp_path / "trained", lm, **options)
+    assert "other loaded weights" in report(tmp_path / "trained")[0]
 
 
 def test_our_methods_and_hf_share_a_table_under_distinct_names(model_runs, report):
