@@ -149,8 +149,10 @@ class Engine(Stepper):
     def _draft(self, job: Job, limit: int) -> list[int]:
         assert self._drafter
         # A drafted token costs its products and a little attention. A kept one saves the job a whole pass.
-        read = self._read_cost * len(job.tokens)
-        break_even = (1 + read / 2) / (1 + read + self._profile.pass_cost / len(self._scheduler.running))
+        read, rows = self._read_cost * len(job.tokens), len(self._scheduler.running)
+        # Most of an empty pass is the reading of the weights, which the rows' arithmetic hides.
+        shared = max(self._profile.pass_cost - rows, self._profile.pass_cost / 3)
+        break_even = (1 + read / 4) / (1 + read + shared / rows)
         return self._drafter.propose(job, limit, max(break_even, 0.1))
 
     def _shrink(self) -> None:
