@@ -1,5 +1,6 @@
 """What each job wants from its logits."""
 
+import math
 from collections import defaultdict
 from functools import partial
 
@@ -7,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shear_lmeval.engine import sampler
-from shear_lmeval.engine.device import upload
+from shear_lmeval.engine import device, sampler
 from shear_lmeval.engine.request import Sampling, Span
 
 
 def choose(spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
     """For each row of logits: the token chosen, and the log-probability that its job asks for, if any."""
-    tensor = partial(upload, device=logits.device)
+    tensor = partial(device.upload, device=logits.device)
     draws: dict[Sampling, list[tuple[int, int]]] = {}  # (row, key)
     targets: list[tuple[int, int]] = []  # (row, token)
     bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows
@@ -41,10 +41,10 @@ def choose(spans: list[Span], logits: Tensor) -> tuple[list[int], list[float]]:
     all_drawn = sum(map(len, draws.values())) == row
     chosen = logits.new_empty(row, dtype=torch.int64) if all_drawn else sampler.argmax(logits)
     for sampling, pairs in draws.items():
-        rows, keys = tensor(np.array(pairs).T.copy())
-        chosen[rows] = sampler.sample(
-            logits if len(pairs) == row else logits.index_select(0, rows), sampling, keys
-        )
+        batches = math.ceil(len(pairs) * logits.shape[1] / device.profile(logits.device).logits)
+        for rows, keys in tensor(np.array(pairs).T.copy()).chunk(batches, 1):
+            theirs = logits if len(rows) == row else logits.index_select(0, rows)
+            chosen[rows] = sampler.sample(theirs, sampling, keys)
     if targets:
         rows, tokens = map(tensor, zip(*targets, strict=True))
         every = logits.index_select(0, rows).log_softmax(-1, dtype=torch.float32)

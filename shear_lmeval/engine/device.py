@@ -19,14 +19,19 @@ class Profile:
     cheap_rows: int  # up to so many, most of a pass's time does not depend on its rows
     tokens: int  # per pass
     splits: int  # how many more pieces than tokens a pass's attention is cut into, at most
+    logits: int  # to sample from at once, since each is copied several times
     pass_cost: float  # of a pass with no tokens, in tokens
     read_cost: float  # of reading as many KV bytes as the weights have, in tokens
 
 
 def profile(device: torch.device) -> Profile:
     if device.type == "cpu":
-        return Profile(rows=128, cheap_rows=32, tokens=512, splits=512, pass_cost=24, read_cost=25)
-    return Profile(rows=1024, cheap_rows=256, tokens=2048, splits=2048, pass_cost=256, read_cost=200)
+        return Profile(
+            rows=128, cheap_rows=32, tokens=512, splits=512, logits=2**20, pass_cost=24, read_cost=25
+        )
+    return Profile(
+        rows=1024, cheap_rows=256, tokens=2048, splits=2048, logits=2**28, pass_cost=256, read_cost=200
+    )
 
 
 def free_bytes(device: torch.device) -> int:

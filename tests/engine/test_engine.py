@@ -124,6 +124,7 @@ def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
         cheap_rows=4,
         tokens=rng.choice([7, 100, 999]),
         splits=[1, 3, 999][seed % 3],
+        logits=rng.choice([1, 999, 2**20]),
         pass_cost=99,
         read_cost=1,
     )
