@@ -21,7 +21,7 @@ class Harness:
         import torch
         from lm_eval.api.registry import get_model
 
-        torch.manual_seed(1234)
+        torch.manual_seed(work["seed"])
         arguments = {"dtype": "bfloat16", "device": "cuda" if torch.cuda.is_available() else "cpu"}
         arguments |= {"artifact": work["artifact"]} if back_end["model"] == "shear" else {}
         arguments |= {"max_length": work["context"]}

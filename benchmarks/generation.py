@@ -174,9 +174,10 @@ def main(
         + "|"
     )
     kept = {}  # vLLM takes a minute to start, so it stays loaded for as long as the model is the same
-    for name in workloads:
+    for number, name in enumerate(workloads):
         spec = WORKLOADS[name]
         work, baseline = prepare(spec, model, traces, Path(scratch.name)), None
+        work["seed"] = 1234 + workloads[:number].count(name)  # a workload that is named again draws anew
         for key in [key for key in kept if key[1] != work["model"] or spec.command]:
             kept.pop(key).close()
         for contender in on.split(","):
