@@ -30,3 +30,9 @@ def talker_folder(tmp_path_factory):
     tiny.talker(tokenizer, tiny.WORDS, seed=2).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(autouse=True)
+def small_first_store(monkeypatch):
+    """So that the KV pools grow under a tiny model, as they do in a long run."""
+    monkeypatch.setattr("shear_lmeval.engine.store.FIRST_SIZE", 8)

@@ -129,7 +129,6 @@ def test_any_schedule_gives_the_same_tokens(llama, seed, monkeypatch):
         read_cost=1,
     )
     monkeypatch.setattr(device, "profile", lambda _: small)
-    monkeypatch.setattr("shear_lmeval.engine.store.FIRST_SIZE", 1)  # so that the pools grow
     engine = Engine(llama, max_rows=rng.choice([3, None]), kv_tokens=rng.choice([576, 704, None]))
     assert responses(engine, requests) == expected
     assert responses(engine, requests[::-1]) == expected[::-1]

@@ -36,7 +36,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 )
 def test_attention_over_prompts_drafts_and_forks(dtype, heads, kv_heads, width, window, cap):
     torch.manual_seed(0)
-    rng, store = random.Random(0), Store(200)
+    rng, store = random.Random(0), Store(999)
     kernels = import_module("shear_lmeval.engine.kernels.cuda") if INTERPRETED else attention.kernels(DEVICE)
     pool, seen = Pool.empty(kernels.block_size(kv_heads, width), dtype, DEVICE), {}
 
