@@ -69,9 +69,11 @@ def _kernel() -> Any:
             for panel in range(begin // count, -(-end // count)):
                 first = max(count * batch // batches, begin - panel * count)
                 rows = min(count * (batch + 1) // batches, end - panel * count) - first
+                if rows <= 0:  # another thread has them
+                    continue
                 for row in range(rows):
                     store(sums, row * WIDTH, load(bias, panel * WIDTH) if a[1] else full(0))
-                for start in range(0, depth if rows > 0 else 0, most):
+                for start in range(0, depth, most):
                     piece, lines = at(weights, (panel * depth + start) * WIDTH), min(most, depth - start)
                     left, ahead = at(x, first * depth + start), at(piece, most * WIDTH)
                     add_product(sums, WIDTH, left, depth, rows, piece, WIDTH, lines, ahead)
